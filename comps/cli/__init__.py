@@ -1,0 +1,1 @@
+"""The `vlmesh` command and the local supervisor."""

@@ -1,0 +1,1 @@
+"""What every service needs: settings, gRPC, membership, health, metrics and logs."""

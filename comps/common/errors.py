@@ -1,0 +1,18 @@
+"""Errors whose message is meant for the user."""
+
+from typing import Final
+
+ERROR_PREFIX: Final = "vlmesh: error: "
+
+
+class VlmeshError(Exception):
+    """Ends a command with one line that names the cause, and no traceback."""
+
+
+class BadInputError(VlmeshError):
+    """One request cannot be served as it stands. Other requests go on."""
+
+
+def one_line(value: object) -> str:
+    """Text that cannot break a log line or drive a terminal."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in " ".join(str(value).split()))

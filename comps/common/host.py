@@ -1,0 +1,62 @@
+"""What this process may use of its machine: a container's limits where there are some, else the host's."""
+
+import functools
+import math
+import os
+import socket
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def cpus() -> list[int]:
+    """The processors that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return sorted(os.sched_getaffinity(0))
+    return list(range(os.cpu_count() or 1))
+
+
+def default_threads(cgroup: Path = _CGROUP) -> int:
+    """One compute thread per physical core, within the CPU quota."""
+    threads = min(len(cpus()), psutil.cpu_count(logical=False) or len(cpus()))
+    quota = _words(cgroup / "cpu.max") or [
+        word for name in ("quota", "period") for word in _words(cgroup / "cpu" / f"cpu.cfs_{name}_us")
+    ]
+    if len(quota) == 2 and quota[0].isdigit():
+        threads = min(threads, math.ceil(int(quota[0]) / int(quota[1])))
+    return max(threads, 1)
+
+
+def memory_bytes(cgroup: Path = _CGROUP) -> int:
+    limits = _words(cgroup / "memory.max") + _words(cgroup / "memory" / "memory.limit_in_bytes")
+    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def host_id() -> str:
+    """The same for all processes under one kernel, whichever containers they are in."""
+    return "".join(_words(Path("/proc/sys/kernel/random/boot_id"))) or socket.gethostname()
+
+
+@functools.cache
+def has_fast_bfloat16() -> bool:
+    """Whether the CPU multiplies bfloat16 in hardware. Emulated, it is several times slower than float32."""
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_words(Path("/proc/cpuinfo")))
+
+
+def forbid_spinning() -> None:
+    """Makes idle OpenMP threads sleep. Call it before torch is imported.
+
+    Services share cores, and a pool that spins while it waits takes them from the one that has work.
+    """
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+    os.environ.setdefault("KMP_BLOCKTIME", "0")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")

@@ -1,0 +1,50 @@
+"""The sending end of the link into a stage."""
+
+import asyncio
+from collections.abc import Callable, Iterable
+
+import grpc
+
+from ..v1 import stage_pb2, stage_pb2_grpc
+from . import rpc
+
+CONNECT_TIMEOUT_S = 10.0
+
+
+class StageLink:
+    """Sends steps in order on one long-lived stream. The scheduler's limit on steps in flight bounds the queue."""
+
+    def __init__(self, address: str, on_failure: Callable[[str], None]) -> None:
+        self._address = address
+        self._on_failure = on_failure
+        self._frames: asyncio.Queue[stage_pb2.StepFrame] = asyncio.Queue()
+        self._connected = asyncio.Event()
+        self._task = asyncio.create_task(self._run())
+
+    def send(self, frames: Iterable[stage_pb2.StepFrame]) -> None:
+        for frame in frames:
+            self._frames.put_nowait(frame)
+
+    async def wait_connected(self) -> None:
+        await self._connected.wait()
+
+    def close(self) -> None:
+        self._task.cancel()
+
+    async def _run(self) -> None:
+        async with rpc.open_channel(self._address) as channel:
+            try:
+                await asyncio.wait_for(channel.channel_ready(), CONNECT_TIMEOUT_S)
+                self._connected.set()
+                call = stage_pb2_grpc.StageStub(channel).Run()
+                writer = asyncio.create_task(rpc.write_all(call, self._frames))
+                try:
+                    await call
+                finally:
+                    writer.cancel()
+                reason = "it closed the link"
+            except TimeoutError:
+                reason = f"no connection within {CONNECT_TIMEOUT_S:.0f} s"
+            except grpc.aio.AioRpcError as error:
+                reason = rpc.describe(error)
+            self._on_failure(f"cannot reach {self._address}: {reason}")

@@ -1,0 +1,73 @@
+"""The life of a service process: its ports, its health, and its end."""
+
+import asyncio
+import signal
+from collections.abc import Coroutine
+from typing import Any
+
+import uvloop
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from ..v1 import membership_pb2 as pb
+from . import rpc
+from .errors import VlmeshError
+from .member import new_member
+from .monitor import start_monitor
+from .network import join_address, listen, reachable_host
+from .settings import GrpcServiceSettings
+
+
+class Endpoint:
+    """A gRPC server and a metrics server, whose health follows the member's state.
+
+    The metrics server answers at once, so a service is alive but not ready while it downloads. Add the
+    servicers to `server`, then call `start`.
+    """
+
+    def __init__(self, role: pb.Role, settings: GrpcServiceSettings) -> None:
+        self.member = new_member(role)
+        self.server = rpc.new_server()
+        self._health = health.aio.HealthServicer()
+        health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
+        listen(settings.host, settings.port).close()  # gRPC would not say why it cannot bind
+        try:
+            port = self.server.add_insecure_port(join_address(settings.host, settings.port))
+        except RuntimeError:
+            raise VlmeshError(f"cannot listen on {join_address(settings.host, settings.port)}") from None
+        host = settings.advertise_host or reachable_host(settings.host)
+        self.member.address = join_address(host, port)
+        self.member.metrics_address = join_address(host, start_monitor(settings.host, settings.metrics_port, self.ready))
+
+    def ready(self) -> bool:
+        return self.member.state in (pb.STATE_SERVING, pb.STATE_STANDBY)
+
+    async def start(self, state: pb.State) -> None:
+        await self.set_state(state)
+        await self.server.start()
+
+    async def set_state(self, state: pb.State) -> None:
+        self.member.state = state
+        statuses = health_pb2.HealthCheckResponse
+        await self._health.set("", statuses.SERVING if self.ready() else statuses.NOT_SERVING)
+
+
+async def run_together(*jobs: Coroutine[Any, Any, Any]) -> None:
+    """Runs the jobs until one of them ends, then cancels the others and passes on its error, if any."""
+    tasks = [asyncio.create_task(job) for job in jobs]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+    for task in done:
+        task.result()
+
+
+def run_service(main: Coroutine[Any, Any, None]) -> None:
+    """Runs a service until it fails or gets SIGTERM or SIGINT. Threads may still be at work when it returns."""
+    loop = uvloop.new_event_loop()
+    asyncio.set_event_loop(loop)
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        loop.add_signal_handler(number, stop.set)
+    loop.run_until_complete(run_together(main, stop.wait()))

@@ -1,0 +1,74 @@
+"""Settings that several services share. Each field is a flag and a VLMESH_* variable of the same name."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, ByteSize, Field
+from pydantic_settings import BaseSettings, SettingsConfigDict
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
+SCHEDULER_PORT = 50051
+
+DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+Port = Annotated[int, Field(ge=0, le=65535)]
+Size = Annotated[ByteSize, Field(gt=0)]
+
+
+def _check_address(address: str) -> str:
+    host, _, port = address.rpartition(":")
+    if not host or "/" in host or not port.isdigit() or not 0 < int(port) < 65536:
+        raise ValueError("expected HOST:PORT")
+    return address
+
+
+Address = Annotated[str, AfterValidator(_check_address)]
+
+
+class Settings(BaseSettings):
+    """Read once and never changed. Subclasses are groups of flags, which commands combine by inheritance."""
+
+    model_config = SettingsConfigDict(
+        env_prefix="VLMESH_",
+        env_ignore_empty=True,
+        enable_decoding=False,
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        protected_namespaces=(),
+    )
+
+
+class ModelOptions(Settings):
+    model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face model name, or a folder.")
+    revision: str | None = Field(None, description="A branch, tag or commit of the model on the hub.")
+
+
+class PrecisionOptions(Settings):
+    dtype: DTypeName = Field(
+        "auto",
+        description="auto keeps weights as stored and computes as the CPU does best. "
+        "float32 means float32 everywhere, KV cache and wire included.",
+    )
+
+
+class ThreadOptions(Settings):
+    threads: int | None = Field(
+        None, ge=1, le=4096, description="Compute threads of a stage or encoder. Default: the cores within its limits."
+    )
+
+
+class ListenOptions(Settings):
+    host: str = Field("127.0.0.1", description="The address to listen on.")
+    log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least severe log lines.")
+
+
+class ServiceSettings(ListenOptions):
+    advertise_host: str | None = Field(None, description="The name by which other services reach this one.")
+
+
+class GrpcServiceSettings(ServiceSettings):
+    port: Port = Field(0, description="The gRPC port; 0 takes a free one.")
+    metrics_port: Port = Field(0, description="The port of /metrics, /health and /live; 0 takes a free one.")
+
+
+class MemberOptions(Settings):
+    scheduler: Address = Field(f"127.0.0.1:{SCHEDULER_PORT}", description="HOST:PORT of the scheduler.")

@@ -1,0 +1,1 @@
+"""The HTTP front of the mesh: OpenAI's routes and streaming."""

@@ -1,0 +1,1 @@
+"""A range of decoder layers, as a service."""

@@ -1,0 +1,111 @@
+"""A checkpoint's files, in a folder or on the Hugging Face hub. Nothing in them is ever executed."""
+
+import contextlib
+import functools
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import huggingface_hub as hub
+from huggingface_hub import errors as hub_errors
+
+from ..common.errors import VlmeshError
+from .config import Json, read_json
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_FINGERPRINT_SAMPLES = 256
+_FINGERPRINT_SAMPLE_BYTES = 4096
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`folder` holds the small files. Weights come down one shard at a time, as they are asked for."""
+
+    name: str
+    revision: str
+    folder: Path
+    on_hub: bool
+
+    @classmethod
+    def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
+        folder = Path(model).expanduser()
+        if folder.is_dir():
+            return cls(model, _fingerprint(folder), folder, on_hub=False)
+        if folder.exists():
+            raise VlmeshError(f"{model} is a file; give the folder that holds config.json")
+        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
+            raise VlmeshError(f"there is no folder {model}")
+        with _hub_errors(model):
+            snapshot = hub.snapshot_download(
+                model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
+            )
+        return cls(model, Path(snapshot).name, Path(snapshot), on_hub=True)
+
+    def json(self, name: str) -> Json:
+        return read_json(self.folder / name)
+
+    def optional_json(self, name: str) -> Json:
+        return self.json(name) if (self.folder / name).exists() else {}
+
+    @functools.cached_property
+    def weight_index(self) -> dict[str, str] | None:
+        """The shard of each tensor, or None if the weights are one file."""
+        if not (self.folder / INDEX_FILE).exists():
+            return None
+        index = self.json(INDEX_FILE).get("weight_map")
+        if not isinstance(index, dict) or not all(isinstance(v, str) and Path(v).name == v for v in index.values()):
+            raise VlmeshError(f"{INDEX_FILE} needs a weight_map from tensor names to file names")
+        return index
+
+    def shards(self) -> list[str]:
+        return sorted(set(self.weight_index.values())) if self.weight_index else [SINGLE_FILE]
+
+    def fetch(self, shard: str) -> Path:
+        """The path of a weight file, which is downloaded if need be."""
+        path = self.folder / shard
+        if path.exists():
+            return path
+        if not self.on_hub:
+            raise VlmeshError(f"the checkpoint has no {shard} (looked in {self.folder}); weights must be safetensors")
+        with _hub_errors(f"{shard} of {self.name}"):
+            return Path(hub.hf_hub_download(self.name, shard, revision=self.revision))
+
+
+@contextlib.contextmanager
+def _hub_errors(what: str) -> Iterator[None]:
+    try:
+        yield
+    except hub_errors.GatedRepoError:
+        raise VlmeshError(f"{what} is gated: accept its terms on the hub and set HF_TOKEN") from None
+    except hub_errors.RevisionNotFoundError:
+        raise VlmeshError(f"the hub has no such --revision of {what}") from None
+    except (hub_errors.RepositoryNotFoundError, hub_errors.RemoteEntryNotFoundError, hub_errors.HFValidationError):
+        raise VlmeshError(f"cannot find {what}, on disk or on the hub; a private model needs HF_TOKEN") from None
+    except (OSError, hub_errors.HTTPError) as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise VlmeshError(f"cannot download {what}: {reason}") from None
+
+
+def _fingerprint(folder: Path) -> str:
+    """Stands in for a commit: equal for copies of a folder, and different after training changed its weights.
+
+    Weight files are sampled at even distances, since reading them whole would take minutes in every service.
+    """
+    digest = hashlib.sha256()
+    try:
+        for path in sorted(folder.glob("*config.json")):
+            digest.update(path.name.encode() + path.read_bytes())
+        for path in sorted(folder.glob("*.safetensors")):
+            size = path.stat().st_size
+            digest.update(f"{path.name}:{size}".encode())
+            with path.open("rb") as file:
+                for offset in range(0, size, max(size // _FINGERPRINT_SAMPLES, _FINGERPRINT_SAMPLE_BYTES)):
+                    file.seek(offset)
+                    digest.update(file.read(_FINGERPRINT_SAMPLE_BYTES))
+    except OSError as error:
+        raise VlmeshError(f"cannot read {error.filename}: {error.strerror}") from None
+    return digest.hexdigest()[:40]

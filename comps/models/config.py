@@ -1,0 +1,32 @@
+"""Reads a checkpoint's JSON files, with errors that name the file and the key."""
+
+import json
+from pathlib import Path
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from ..common.errors import VlmeshError
+
+Json = dict[str, Any]
+Schema = TypeVar("Schema", bound=BaseModel)
+
+
+def read_json(path: Path) -> Json:
+    try:
+        value = json.loads(path.read_bytes())  # from bytes, json accepts byte-order marks
+    except FileNotFoundError:
+        raise VlmeshError(f"the checkpoint has no {path.name} (looked in {path.parent})") from None
+    except (OSError, ValueError) as error:
+        raise VlmeshError(f"cannot read {path}: {error}") from None
+    if not isinstance(value, dict):
+        raise VlmeshError(f"{path} does not hold a JSON object")
+    return value
+
+
+def parse(schema: type[Schema], values: object, where: str) -> Schema:
+    try:
+        return schema.model_validate(values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise VlmeshError(f"{where}: {'.'.join(map(str, first['loc']))}: {first['msg']}") from None

@@ -1,0 +1,88 @@
+"""What a back end needs to know to build a decoder, whatever family it comes from."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+Shape = tuple[int, ...]
+
+EMBEDDING = "embedding.weight"
+FINAL_NORM = "norm.weight"
+HEAD = "head.weight"
+
+
+@dataclass(frozen=True)
+class RopeSpec:
+    """Rotary positions over the whole head; element i pairs with element i + head_dim / 2."""
+
+    theta: float
+    scaling: Literal["none", "linear", "llama3"] = "none"
+    factor: float = 1.0
+    low_freq_factor: float = 1.0
+    high_freq_factor: float = 4.0
+    original_max_positions: int = 0
+
+
+@dataclass(frozen=True)
+class DecoderSpec:
+    """A pre-norm decoder with RMS norms, grouped-query attention and a gated MLP."""
+
+    num_layers: int
+    hidden_size: int
+    mlp_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    vocab_size: int
+    max_positions: int
+    norm_eps: float
+    rope: RopeSpec
+    activation: Literal["silu", "gelu", "gelu_tanh"] = "silu"
+    qkv_bias: bool = False
+    out_bias: bool = False
+    mlp_bias: bool = False
+
+    def layer_shapes(self) -> dict[str, Shape]:
+        """One layer's tensors by our names. Linear weights are [out, in]."""
+        hidden, query, key = self.hidden_size, self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
+        linears = {
+            "q": (query, hidden, self.qkv_bias),
+            "k": (key, hidden, self.qkv_bias),
+            "v": (key, hidden, self.qkv_bias),
+            "out": (hidden, query, self.out_bias),
+            "gate": (self.mlp_size, hidden, self.mlp_bias),
+            "up": (self.mlp_size, hidden, self.mlp_bias),
+            "down": (hidden, self.mlp_size, self.mlp_bias),
+        }
+        shapes: dict[str, Shape] = {"attention_norm.weight": (hidden,), "mlp_norm.weight": (hidden,)}
+        for name, (rows, columns, has_bias) in linears.items():
+            shapes[f"{name}.weight"] = (rows, columns)
+            if has_bias:
+                shapes[f"{name}.bias"] = (rows,)
+        return shapes
+
+    def tensors(self, layers: range) -> Iterator[tuple[str, Shape]]:
+        """The names and shapes of all that the stage with these layers holds."""
+        if layers.start == 0:
+            yield EMBEDDING, (self.vocab_size, self.hidden_size)
+        for layer in layers:
+            for name, shape in self.layer_shapes().items():
+                yield f"layers.{layer}.{name}", shape
+        if layers.stop == self.num_layers:
+            yield FINAL_NORM, (self.hidden_size,)
+            yield HEAD, (self.vocab_size, self.hidden_size)
+
+    @property
+    def layer_parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self.layer_shapes().values())
+
+    @property
+    def head_parameters(self) -> int:
+        """Also the size of the embedding."""
+        return self.vocab_size * self.hidden_size
+
+    @property
+    def kv_values_per_token(self) -> int:
+        """Keys and values together, in one layer."""
+        return 2 * self.num_kv_heads * self.head_dim

@@ -1,0 +1,66 @@
+"""Reads single tensors from a checkpoint's safetensors files. Only the encoder and the stages import this."""
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from ..common.errors import VlmeshError
+from ..common.tensors import Array  # the import also teaches numpy bfloat16
+from .checkpoint import SINGLE_FILE, Checkpoint
+from .spec import Shape
+
+_FLOAT_TYPES = ("F32", "F16", "BF16")
+
+
+class TensorFiles:
+    """Downloads only the shards that hold the tensors asked for."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self._checkpoint = checkpoint
+        self._headers: dict[str, dict[str, tuple[Shape, str]]] = {}
+        self._shard_of = checkpoint.weight_index or dict.fromkeys(self._header(SINGLE_FILE), SINGLE_FILE)
+
+    def names(self) -> Iterable[str]:
+        return self._shard_of.keys()
+
+    def find(self, candidates: tuple[str, ...], shape: Shape) -> str:
+        """The first of the names that is stored, after checking its shape. A shard's header overrules the index."""
+        for name in candidates:
+            if name in self._shard_of and (stored := self._header(self._shard_of[name]).get(name)):
+                if stored[0] != shape:
+                    raise VlmeshError(f"tensor {name} has shape {list(stored[0])}; config.json implies {list(shape)}")
+                if stored[1] not in _FLOAT_TYPES:
+                    raise VlmeshError(f"tensor {name} is stored as {stored[1]}; only {', '.join(_FLOAT_TYPES)} load")
+                return name
+        raise VlmeshError(f"tensor {candidates[0]} is missing from {self._checkpoint.name}")
+
+    def read(self, name: str) -> Array:
+        # Opened anew for each tensor: pages of a mapped file count as ours for as long as it is open.
+        with self._open(self._shard_of[name]) as file:
+            tensor: Array = file.get_tensor(name)
+        return tensor
+
+    def _header(self, shard: str) -> dict[str, tuple[Shape, str]]:
+        if shard not in self._headers:
+            with self._open(shard) as file:
+                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
+                self._headers[shard] = {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
+        return self._headers[shard]
+
+    @contextlib.contextmanager
+    def _open(self, shard: str) -> Iterator[Any]:
+        path = self._checkpoint.fetch(shard)
+        try:
+            with safe_open(path, framework="numpy") as file:
+                yield file
+        except (SafetensorError, OSError) as error:
+            raise VlmeshError(f"cannot read {path}: {error}") from None
+
+
+def refuse_unexpected(names: Iterable[str]) -> None:
+    """A tensor that nothing reads means that the model differs from the one we would compute."""
+    if unexpected := sorted(names):
+        more = f" and {len(unexpected) - 1} more" if len(unexpected) > 1 else ""
+        raise VlmeshError(f"unexpected tensor {unexpected[0]}{more}: config.json describes no such weight")

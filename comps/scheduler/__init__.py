@@ -1,0 +1,1 @@
+"""Batching, KV blocks, the plan and the list of members."""

@@ -1,0 +1,98 @@
+"""The pool of KV blocks, and the prefix cache that lives in its free ones."""
+
+import hashlib
+from array import array
+from collections import OrderedDict
+
+from .sequence import Sequence
+
+
+class BlockPool:
+    """Hands blocks to sequences. A published block is shared by reference count and never written again."""
+
+    def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
+        self.num_blocks = num_blocks
+        self.block_size = block_size
+        self._prefix_caching = prefix_caching
+        self._users = [0] * num_blocks
+        self._empty = list(reversed(range(num_blocks)))  # a stack, so that few pages are ever touched
+        self._evictable: OrderedDict[int, None] = OrderedDict()  # published and unused, oldest first
+        self._block_of: dict[bytes, int] = {}
+        self._hash_of: dict[int, bytes] = {}
+
+    @property
+    def num_free(self) -> int:
+        return len(self._empty) + len(self._evictable)
+
+    def blocks_for(self, num_tokens: int) -> int:
+        return -(-num_tokens // self.block_size)
+
+    def admit(self, sequence: Sequence) -> int | None:
+        """Gives a sequence blocks for all its known tokens. Returns how many tokens are cached, or None if full."""
+        hits = self._cached_prefix(sequence)
+        num_new = self.blocks_for(len(sequence.tokens)) - len(hits)
+        if num_new + sum(block in self._evictable for block in hits) > self.num_free:
+            return None
+        for block in hits:
+            self._evictable.pop(block, None)
+            self._users[block] += 1
+        sequence.blocks = hits + [self._take() for _ in range(num_new)]
+        return len(hits) * self.block_size
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Makes room for the sequence's newest token, if there is any."""
+        if len(sequence.blocks) < self.blocks_for(len(sequence.tokens)):
+            if not self.num_free:
+                return False
+            sequence.blocks.append(self._take())
+        return True
+
+    def publish(self, sequence: Sequence, start: int, end: int) -> None:
+        """Offers the blocks that were filled by computing tokens `start` to `end`."""
+        if not self._prefix_caching:
+            return
+        for index in range(start // self.block_size, end // self.block_size):
+            digest, block = self._hash(sequence, index), sequence.blocks[index]
+            if digest not in self._block_of:
+                self._block_of[digest], self._hash_of[block] = block, digest
+
+    def release(self, sequence: Sequence) -> None:
+        for block in reversed(sequence.blocks):  # a prefix is useless without its start, so its end goes first
+            self._users[block] -= 1
+            if self._users[block] == 0:
+                if block in self._hash_of:
+                    self._evictable[block] = None
+                else:
+                    self._empty.append(block)
+        sequence.blocks = []
+
+    def _take(self) -> int:
+        if self._empty:
+            block = self._empty.pop()
+        else:
+            block, _ = self._evictable.popitem(last=False)
+            del self._block_of[self._hash_of.pop(block)]
+        self._users[block] = 1
+        return block
+
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        hits: list[int] = []
+        # The last token is always computed, since its logits are needed.
+        while self._block_of and len(hits) < (len(sequence.tokens) - 1) // self.block_size:
+            block = self._block_of.get(self._hash(sequence, len(hits)))
+            if block is None:
+                break
+            hits.append(block)
+        return hits
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        """Covers all that a block's keys and values depend on: the blocks before, its tokens and its image rows."""
+        hashes = sequence.block_hashes
+        while len(hashes) <= index:
+            start = len(hashes) * self.block_size
+            end = start + self.block_size
+            digest = hashlib.sha256(hashes[-1] if hashes else bytes(32))
+            digest.update(array("I", sequence.tokens[start:end]))
+            digest.update(repr(sequence.image_slices(start, end)).encode())
+            hashes.append(digest.digest())
+        return hashes[index]

@@ -1,0 +1,69 @@
+"""Decides which images stage 0 holds."""
+
+import itertools
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from .sequence import Image
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    ticket: int
+    image: Image
+
+
+@dataclass(frozen=True)
+class Release:
+    key: str
+
+
+class ImagePins:
+    """Stage 0 holds the images that are needed soonest, up to a budget of embedding rows.
+
+    The first image in line is always allowed, whatever its size, so the oldest sequence can always go on.
+    """
+
+    def __init__(self, max_rows: int) -> None:
+        self._max_rows = max_rows
+        self._tickets = itertools.count(1)
+        self._pinned: dict[str, Prefetch] = {}
+        self._ready: set[str] = set()
+
+    def __len__(self) -> int:
+        return len(self._pinned)
+
+    def is_ready(self, key: str) -> bool:
+        return key in self._ready
+
+    def settle(self, ticket: int, succeeded: bool) -> str | None:
+        """Notes how a prefetch ended. Returns its key, or None if the image has been released since."""
+        key = next((key for key, prefetch in self._pinned.items() if prefetch.ticket == ticket), None)
+        if key is not None and succeeded:
+            self._ready.add(key)
+        return key
+
+    def forget(self, key: str) -> None:
+        """For an image that stage 0 failed to fetch, and so does not hold."""
+        del self._pinned[key]
+
+    def update(self, in_flight: Iterable[str], needed: Iterable[Image]) -> list[Prefetch | Release]:
+        """Keeps the images of steps in flight, then as many of `needed` as fit, in that order."""
+        wanted = {key: self._pinned[key].image for key in in_flight}
+        num_rows = sum(image.num_rows for image in wanted.values())
+        for image in needed:
+            if image.key not in wanted:
+                if wanted and num_rows + image.num_rows > self._max_rows:
+                    break
+                wanted[image.key] = image
+                num_rows += image.num_rows
+        orders: list[Prefetch | Release] = []
+        for key in [key for key in self._pinned if key not in wanted]:
+            del self._pinned[key]
+            self._ready.discard(key)
+            orders.append(Release(key))
+        for key, image in wanted.items():
+            if key not in self._pinned:
+                self._pinned[key] = Prefetch(next(self._tickets), image)
+                orders.append(self._pinned[key])
+        return orders

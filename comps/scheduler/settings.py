@@ -1,0 +1,65 @@
+"""The scheduler's flags."""
+
+from typing import Annotated
+
+from pydantic import AfterValidator, Field
+
+from ..common.errors import VlmeshError
+from ..common.settings import SCHEDULER_PORT, GrpcServiceSettings, ModelOptions, Port, PrecisionOptions, Settings
+from .layer_split import parse_layer_split
+
+
+def _check_split(text: str) -> str:
+    parse_layer_split(text)
+    return text
+
+
+def _check_redis_url(url: str) -> str:
+    if not url.startswith(("redis://", "rediss://", "unix://")):
+        raise ValueError("expected a URL that starts with redis://, rediss:// or unix://")
+    return url
+
+
+class SchedulerOptions(Settings):
+    pipeline_parallel_size: int | None = Field(
+        None, ge=1, description="The number of stages. Default: what --layer-split or --backend lists, else 2."
+    )
+    layer_split: Annotated[str, AfterValidator(_check_split)] | None = Field(
+        None, description="Layers per stage (19,11) or their ranges (0:19,19:30). Default: balanced by cost."
+    )
+    max_model_len: int | None = Field(
+        None, ge=2, description="The most tokens in prompt and answer. Default: the model's limit, or what fits."
+    )
+    max_num_seqs: int = Field(64, ge=1, description="The most sequences that run at once.")
+    max_num_batched_tokens: int = Field(1024, ge=1, description="The most tokens in a step; longer prompts are cut.")
+    max_queue_length: int = Field(1024, ge=1, description="The most sequences that wait; more get status 429.")
+    steps_in_flight: int | None = Field(
+        None, ge=1, description="Steps in the pipeline at once. Default: the stages that have cores of their own."
+    )
+    enable_prefix_caching: bool = Field(True, description="Reuse the keys and values of prompts seen before.")
+    skip_tokenizer_init: bool = Field(False, description="Run without a tokenizer: token ids in, token ids out.")
+    redis_url: Annotated[str, AfterValidator(_check_redis_url)] | None = Field(
+        None, description="The Redis that stores members and plan."
+    )
+    mesh_name: str = Field("default", pattern=r"^[\w.-]+$", description="Keeps meshes that share a Redis apart.")
+
+    def manual_split(self) -> list[range] | None:
+        return parse_layer_split(self.layer_split) if self.layer_split else None
+
+    def count_stages(self, num_layers: int, max_positions: int) -> int:
+        """The size of the pipeline, after checking these options against the model."""
+        split = self.manual_split()
+        num_stages = self.pipeline_parallel_size or (len(split) if split else min(2, num_layers))
+        if split and len(split) != num_stages:
+            raise VlmeshError(f"--layer-split lists {len(split)} stages, but the pipeline has {num_stages}")
+        if split and split[-1].stop != num_layers:
+            raise VlmeshError(f"--layer-split covers {split[-1].stop} layers, but the model has {num_layers}")
+        if num_stages > num_layers:
+            raise VlmeshError(f"--pipeline-parallel-size {num_stages} is more than the model's {num_layers} layers")
+        if self.max_model_len and self.max_model_len > max_positions:
+            raise VlmeshError(f"--max-model-len {self.max_model_len} is above the model's limit of {max_positions}")
+        return num_stages
+
+
+class SchedulerSettings(SchedulerOptions, PrecisionOptions, ModelOptions, GrpcServiceSettings):
+    port: Port = Field(SCHEDULER_PORT, description="The gRPC port.")

@@ -1,0 +1,1 @@
+"""Stubs generated from proto/vlmesh/v1 by `make stubs`."""

@@ -1,0 +1,250 @@
+from . import stage_pb2 as _stage_pb2
+from . import tensor_pb2 as _tensor_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Role(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    ROLE_UNSPECIFIED: _ClassVar[Role]
+    ROLE_GATEWAY: _ClassVar[Role]
+    ROLE_TOKENIZER: _ClassVar[Role]
+    ROLE_VISION_ENCODER: _ClassVar[Role]
+    ROLE_SCHEDULER: _ClassVar[Role]
+    ROLE_LLM_STAGE: _ClassVar[Role]
+
+class State(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STATE_UNSPECIFIED: _ClassVar[State]
+    STATE_LOADING: _ClassVar[State]
+    STATE_SERVING: _ClassVar[State]
+    STATE_STANDBY: _ClassVar[State]
+    STATE_DRAINING: _ClassVar[State]
+ROLE_UNSPECIFIED: Role
+ROLE_GATEWAY: Role
+ROLE_TOKENIZER: Role
+ROLE_VISION_ENCODER: Role
+ROLE_SCHEDULER: Role
+ROLE_LLM_STAGE: Role
+STATE_UNSPECIFIED: State
+STATE_LOADING: State
+STATE_SERVING: State
+STATE_STANDBY: State
+STATE_DRAINING: State
+
+class Member(_message.Message):
+    __slots__ = ("incarnation", "role", "state", "address", "metrics_address", "pid", "version", "model_revision", "stage")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    PID_FIELD_NUMBER: _ClassVar[int]
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MODEL_REVISION_FIELD_NUMBER: _ClassVar[int]
+    STAGE_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    role: Role
+    state: State
+    address: str
+    metrics_address: str
+    pid: int
+    version: str
+    model_revision: str
+    stage: StageStatus
+    def __init__(self, incarnation: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., pid: _Optional[int] = ..., version: _Optional[str] = ..., model_revision: _Optional[str] = ..., stage: _Optional[_Union[StageStatus, _Mapping]] = ...) -> None: ...
+
+class LayerRange(_message.Message):
+    __slots__ = ("first", "end")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    first: int
+    end: int
+    def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
+
+class StageStatus(_message.Message):
+    __slots__ = ("backend", "memory_bytes", "bytes_per_weight", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images")
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    HOST_ID_FIELD_NUMBER: _ClassVar[int]
+    CPUS_FIELD_NUMBER: _ClassVar[int]
+    NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_RECEIVED_FIELD_NUMBER: _ClassVar[int]
+    LAST_STEP_FINISHED_FIELD_NUMBER: _ClassVar[int]
+    BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    NUM_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    backend: str
+    memory_bytes: int
+    bytes_per_weight: float
+    host_id: str
+    cpus: _containers.RepeatedScalarFieldContainer[int]
+    num_threads: int
+    index: int
+    epoch: int
+    layers: LayerRange
+    weight_bytes: int
+    kv_cache_bytes: int
+    num_blocks: int
+    last_step_received: int
+    last_step_finished: int
+    busy_seconds: float
+    num_images: int
+    def __init__(self, backend: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("status", "result", "prefetched", "link_failure")
+    STATUS_FIELD_NUMBER: _ClassVar[int]
+    RESULT_FIELD_NUMBER: _ClassVar[int]
+    PREFETCHED_FIELD_NUMBER: _ClassVar[int]
+    LINK_FAILURE_FIELD_NUMBER: _ClassVar[int]
+    status: Member
+    result: _stage_pb2.StepResult
+    prefetched: PrefetchResult
+    link_failure: LinkFailure
+    def __init__(self, status: _Optional[_Union[Member, _Mapping]] = ..., result: _Optional[_Union[_stage_pb2.StepResult, _Mapping]] = ..., prefetched: _Optional[_Union[PrefetchResult, _Mapping]] = ..., link_failure: _Optional[_Union[LinkFailure, _Mapping]] = ...) -> None: ...
+
+class PrefetchResult(_message.Message):
+    __slots__ = ("epoch", "ticket", "error")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    ticket: int
+    error: str
+    def __init__(self, epoch: _Optional[int] = ..., ticket: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class LinkFailure(_message.Message):
+    __slots__ = ("epoch", "error")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    error: str
+    def __init__(self, epoch: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Directive(_message.Message):
+    __slots__ = ("mesh", "assignment", "prefetch", "release")
+    MESH_FIELD_NUMBER: _ClassVar[int]
+    ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
+    PREFETCH_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    mesh: Mesh
+    assignment: Assignment
+    prefetch: Prefetch
+    release: Release
+    def __init__(self, mesh: _Optional[_Union[Mesh, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., prefetch: _Optional[_Union[Prefetch, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+
+class Assignment(_message.Message):
+    __slots__ = ("epoch", "index", "layers", "next_address", "block_size", "wire_dtype", "max_model_len", "max_num_blocks")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    LAYERS_FIELD_NUMBER: _ClassVar[int]
+    NEXT_ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    WIRE_DTYPE_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    index: int
+    layers: LayerRange
+    next_address: str
+    block_size: int
+    wire_dtype: _tensor_pb2.DType
+    max_model_len: int
+    max_num_blocks: int
+    def __init__(self, epoch: _Optional[int] = ..., index: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., next_address: _Optional[str] = ..., block_size: _Optional[int] = ..., wire_dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., max_model_len: _Optional[int] = ..., max_num_blocks: _Optional[int] = ...) -> None: ...
+
+class Prefetch(_message.Message):
+    __slots__ = ("epoch", "ticket", "key", "encoder", "num_rows")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    ticket: int
+    key: str
+    encoder: str
+    num_rows: int
+    def __init__(self, epoch: _Optional[int] = ..., ticket: _Optional[int] = ..., key: _Optional[str] = ..., encoder: _Optional[str] = ..., num_rows: _Optional[int] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("epoch", "key")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    key: str
+    def __init__(self, epoch: _Optional[int] = ..., key: _Optional[str] = ...) -> None: ...
+
+class DescribeRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Mesh(_message.Message):
+    __slots__ = ("epoch", "unavailable", "model", "members", "load", "store", "steps_in_flight")
+    EPOCH_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    LOAD_FIELD_NUMBER: _ClassVar[int]
+    STORE_FIELD_NUMBER: _ClassVar[int]
+    STEPS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    epoch: int
+    unavailable: str
+    model: Model
+    members: _containers.RepeatedCompositeFieldContainer[Member]
+    load: Load
+    store: str
+    steps_in_flight: int
+    def __init__(self, epoch: _Optional[int] = ..., unavailable: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., store: _Optional[str] = ..., steps_in_flight: _Optional[int] = ...) -> None: ...
+
+class Model(_message.Message):
+    __slots__ = ("name", "revision", "max_model_len", "vocab_size", "stop_token_ids", "takes_images", "takes_text")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    TAKES_TEXT_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    revision: str
+    max_model_len: int
+    vocab_size: int
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    takes_images: bool
+    takes_text: bool
+    def __init__(self, name: _Optional[str] = ..., revision: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., takes_images: _Optional[bool] = ..., takes_text: _Optional[bool] = ...) -> None: ...
+
+class Load(_message.Message):
+    __slots__ = ("num_running", "num_waiting", "num_blocks", "num_used_blocks", "num_pinned_images", "prompt_tokens", "cached_tokens", "preemptions", "steps")
+    NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NUM_USED_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    NUM_PINNED_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_FIELD_NUMBER: _ClassVar[int]
+    num_running: int
+    num_waiting: int
+    num_blocks: int
+    num_used_blocks: int
+    num_pinned_images: int
+    prompt_tokens: int
+    cached_tokens: int
+    preemptions: int
+    steps: int
+    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., num_blocks: _Optional[int] = ..., num_used_blocks: _Optional[int] = ..., num_pinned_images: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...

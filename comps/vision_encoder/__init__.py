@@ -1,0 +1,1 @@
+"""Image decoding, vision towers and the embedding cache."""
