@@ -18,15 +18,18 @@ class StageLink:
         self._address = address
         self._on_failure = on_failure
         self._frames: asyncio.Queue[stage_pb2.StepFrame] = asyncio.Queue()
-        self._connected = asyncio.Event()
+        self._settled = asyncio.Event()
         self._task = asyncio.create_task(self._run())
+        self._task.add_done_callback(lambda task: self._settled.set())
 
     def send(self, frames: Iterable[stage_pb2.StepFrame]) -> None:
         for frame in frames:
             self._frames.put_nowait(frame)
 
-    async def wait_connected(self) -> None:
-        await self._connected.wait()
+    async def connected(self) -> bool:
+        """Waits until the link is up, has failed or is closed."""
+        await self._settled.wait()
+        return not self._task.done()
 
     def close(self) -> None:
         self._task.cancel()
@@ -35,7 +38,7 @@ class StageLink:
         async with rpc.open_channel(self._address) as channel:
             try:
                 await asyncio.wait_for(channel.channel_ready(), CONNECT_TIMEOUT_S)
-                self._connected.set()
+                self._settled.set()
                 call = stage_pb2_grpc.StageStub(channel).Run()
                 writer = asyncio.create_task(rpc.write_all(call, self._frames))
                 try:

@@ -75,7 +75,7 @@ class MeshClient:
 
     async def _stay_joined(self) -> None:
         call = membership_pb2_grpc.MembershipStub(self.channel).Join()
-        self._reports = reports = asyncio.Queue()
+        reports = self._reports = asyncio.Queue[pb.Report]()
         self.announce()
         tasks = [asyncio.create_task(rpc.write_all(call, reports)), asyncio.create_task(self._beat(reports))]
         try:

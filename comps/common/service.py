@@ -36,7 +36,9 @@ class Endpoint:
             raise VlmeshError(f"cannot listen on {join_address(settings.host, settings.port)}") from None
         host = settings.advertise_host or reachable_host(settings.host)
         self.member.address = join_address(host, port)
-        self.member.metrics_address = join_address(host, start_monitor(settings.host, settings.metrics_port, self.ready))
+        self.member.metrics_address = join_address(
+            host, start_monitor(settings.host, settings.metrics_port, self.ready)
+        )
 
     def ready(self) -> bool:
         return self.member.state in (pb.STATE_SERVING, pb.STATE_STANDBY)

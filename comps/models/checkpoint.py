@@ -85,7 +85,7 @@ def _hub_errors(what: str) -> Iterator[None]:
         raise VlmeshError(f"the hub has no such --revision of {what}") from None
     except (hub_errors.RepositoryNotFoundError, hub_errors.RemoteEntryNotFoundError, hub_errors.HFValidationError):
         raise VlmeshError(f"cannot find {what}, on disk or on the hub; a private model needs HF_TOKEN") from None
-    except (OSError, hub_errors.HTTPError) as error:
+    except Exception as error:  # the library passes on those of its HTTP client, and of the disk
         reason = str(error.__cause__ or error).strip().partition("\n")[0]
         raise VlmeshError(f"cannot download {what}: {reason}") from None
 

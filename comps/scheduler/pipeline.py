@@ -73,7 +73,11 @@ class Pipeline:
             elif isinstance(order, Prefetch):
                 image = order.image
                 prefetch = pb.Prefetch(
-                    epoch=self._epoch, ticket=order.ticket, key=image.key, encoder=image.encoder, num_rows=image.num_rows
+                    epoch=self._epoch,
+                    ticket=order.ticket,
+                    key=image.key,
+                    encoder=image.encoder,
+                    num_rows=image.num_rows,
                 )
                 self._first_stage.send(pb.Directive(prefetch=prefetch))
             else:

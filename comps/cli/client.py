@@ -1,0 +1,111 @@
+"""A small client of OpenAI-compatible servers, for `chat`, `status` and `bench`."""
+
+import base64
+import contextlib
+import json
+import mimetypes
+from collections.abc import AsyncIterator, Iterator
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+
+from ..common.errors import VlmeshError
+from .settings import ClientOptions
+
+Json = dict[str, Any]
+
+
+def image_part(path: Path, detail: str) -> Json:
+    try:
+        data = base64.b64encode(path.expanduser().read_bytes()).decode()
+    except OSError as error:
+        raise VlmeshError(f"cannot read {path}: {error.strerror}") from None
+    media_type = mimetypes.guess_type(path.name)[0] or "image/png"
+    return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{data}", "detail": detail}}
+
+
+def chunk_text(chunk: Json) -> str:
+    """The new text in a chunk of either kind of completion."""
+    choice = (chunk.get("choices") or [{}])[0]
+    return str(choice.get("text") or (choice.get("delta") or {}).get("content") or "")
+
+
+class Client:
+    def __init__(self, options: ClientOptions) -> None:
+        self._url = options.url
+        with self._errors():
+            self._http = httpx.AsyncClient(
+                base_url=options.url,
+                headers={"Authorization": f"Bearer {options.api_key}"} if options.api_key else {},
+                # Encoding many large images on a CPU takes minutes, during which nothing is sent.
+                timeout=httpx.Timeout(1800, connect=10),
+                limits=httpx.Limits(max_connections=None, max_keepalive_connections=None),
+                trust_env=urlsplit(options.url).hostname not in ("localhost", "127.0.0.1", "::1"),
+            )
+
+    async def __aenter__(self) -> "Client":
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        await self._http.aclose()
+
+    async def get(self, path: str) -> Json:
+        with self._errors():
+            response = await self._http.get(path, timeout=30)
+            self._check(response)
+            value: Json = response.json()
+            return value
+
+    async def first_model(self) -> str:
+        try:
+            return str((await self.get("/v1/models"))["data"][0]["id"])
+        except (LookupError, TypeError):
+            raise VlmeshError(f"{self._url} lists no model; name one with --model") from None
+
+    async def stream(self, path: str, body: Json) -> AsyncIterator[Json]:
+        with self._errors():
+            async with self._http.stream("POST", path, json=body | {"stream": True}) as response:
+                if not response.is_success:
+                    await response.aread()
+                    self._check(response)
+                async for line in _lines(response):
+                    data = line.removeprefix(b"data:").strip()
+                    if line.startswith(b"data:") and data != b"[DONE]":
+                        chunk = json.loads(data)
+                        if chunk.get("error"):
+                            raise VlmeshError(f"the stream failed: {_message(chunk)}")
+                        yield chunk
+
+    def _check(self, response: httpx.Response) -> None:
+        if not response.is_success:
+            try:
+                message = _message(response.json())
+            except ValueError:
+                message = response.text[:200]
+            raise VlmeshError(f"{response.url.path} answered {response.status_code}: {message}")
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except httpx.ConnectError as error:
+            raise VlmeshError(f"cannot reach {self._url}; is the server running? ({error})") from None
+        except (httpx.HTTPError, httpx.InvalidURL, ValueError) as error:
+            raise VlmeshError(f"the request to {self._url} failed: {str(error) or type(error).__name__}") from None
+
+
+async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
+    """httpx's own would also split at characters such as U+2028, which an answer may hold."""
+    pending = b""
+    async for data in response.aiter_bytes():
+        *lines, pending = (pending + data).split(b"\n")
+        for line in lines:
+            yield line
+    yield pending
+
+
+def _message(body: Any) -> str:
+    error = body.get("error", body) if isinstance(body, dict) else body
+    return str(error.get("message", error) if isinstance(error, dict) else error)[:500]

@@ -1,0 +1,94 @@
+"""The `vlmesh` command. It imports a component only to run it, so each needs only its own libraries."""
+
+import importlib
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from typing import Annotated, Any
+
+import typer
+
+from .. import __version__
+from ..common import host
+from ..common.errors import ERROR_PREFIX, VlmeshError, one_line
+from ..common.logs import configure_logging
+from ..common.settings import ServiceSettings
+from ..gateway.settings import GatewaySettings
+from ..llm_stage.settings import StageSettings
+from ..scheduler.settings import SchedulerSettings
+from ..tokenizer.settings import TokenizerSettings
+from ..vision_encoder.settings import EncoderSettings
+from .flags import settings_command
+from .settings import BenchSettings, ChatSettings, ServeSettings, StatusSettings
+
+SERVICES: dict[str, tuple[type[ServiceSettings], str]] = {
+    "gateway": (GatewaySettings, "Run a gateway: OpenAI's API over HTTP."),
+    "tokenizer": (TokenizerSettings, "Run a tokenizer: chat formats and token ids."),
+    "vision-encoder": (EncoderSettings, "Run a vision encoder: images to embeddings."),
+    "scheduler": (SchedulerSettings, "Run the scheduler: batching, KV blocks and the plan."),
+    "llm-stage": (StageSettings, "Run one stage: the layers that the scheduler gives it."),
+}
+
+
+def _command(module: str) -> Callable[[Any], None]:
+    return lambda settings: importlib.import_module(f".{module}", __package__).run(settings)
+
+
+def _service(name: str) -> Callable[[ServiceSettings], None]:
+    def run(settings: ServiceSettings) -> None:
+        from ..common.service import run_service
+
+        configure_logging(name, settings.log_level)
+        run_service(importlib.import_module(f"..{name.replace('-', '_')}.service", __package__).run(settings))
+
+    return run
+
+
+def _root(context: typer.Context, version: Annotated[bool, typer.Option("--version")] = False) -> None:
+    """Serves vision-language models as a mesh of small services. Every flag is also a VLMESH_* variable."""
+    if context.invoked_subcommand is None:
+        print(f"vlmesh {__version__}" if version else context.get_help())
+
+
+def build_app() -> typer.Typer:
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+    app.callback(invoke_without_command=True)(_root)
+    for name, kind, text, argument in (
+        ("serve", ServeSettings, "Start the whole mesh on this machine.", "model"),
+        ("chat", ChatSettings, "Ask a running mesh a question, or hold a conversation.", "prompt"),
+        ("status", StatusSettings, "Show the services of a running mesh.", None),
+        ("bench", BenchSettings, "Measure any OpenAI-compatible server.", None),
+    ):
+        app.command(name, help=text)(settings_command(kind, _command(name), argument))
+    for name, (service_kind, text) in SERVICES.items():
+        argument = "model" if "model" in service_kind.model_fields else None
+        app.command(name, help=text)(settings_command(service_kind, _service(name), argument))
+    return app
+
+
+def _run() -> int:
+    try:
+        return int(build_app()(prog_name="vlmesh", standalone_mode=False) or 0)
+    except VlmeshError as error:
+        print(ERROR_PREFIX + one_line(error), file=sys.stderr)
+        return 1
+    except typer.TyperException as error:
+        print(ERROR_PREFIX + one_line(error.format_message()), file=sys.stderr)
+        return 2
+    except (KeyboardInterrupt, typer.Abort):
+        return 130
+    except Exception:
+        traceback.print_exc()
+        return 1
+
+
+def main() -> None:
+    host.forbid_spinning()
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")  # its failures reach us as errors, which we word better
+    status = _run()
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    finally:
+        os._exit(status)  # a thread in the middle of a download or a step cannot be stopped, only left behind

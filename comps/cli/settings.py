@@ -1,0 +1,104 @@
+"""The flags of `serve`, `chat`, `status` and `bench`."""
+
+import typing
+from pathlib import Path
+from typing import Annotated, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from ..common.settings import ListenOptions, ModelOptions, PrecisionOptions, Settings, ThreadOptions
+from ..gateway.settings import GatewayOptions
+from ..llm_stage.settings import BackendName, StageOptions
+from ..scheduler.settings import SchedulerOptions
+from ..tokenizer.settings import TokenizerOptions
+from ..vision_encoder.settings import EncoderOptions
+
+
+def _check_backends(text: str) -> str:
+    known = typing.get_args(BackendName)
+    if any(name.strip() not in known for name in text.split(",")):
+        raise ValueError(f"expected {' or '.join(known)}, or a comma list with one per stage")
+    return text
+
+
+class VllmOptions(Settings):
+    """Accepted so that vLLM's command lines run. Each description says why the flag has no effect."""
+
+    enforce_eager: bool = Field(False, description="No effect: no CUDA graphs are captured.")
+    tokenizer_mode: str | None = Field(None, description="No effect: the checkpoint's files decide the tokenizer.")
+    enable_chunked_prefill: bool = Field(False, description="No effect: long prompts are always cut into chunks.")
+    distributed_executor_backend: str | None = Field(None, description="No effect: stages are always processes.")
+    disable_log_requests: bool = Field(False, description="No effect: prompts are never logged.")
+    swap_space: float | None = Field(None, description="No effect: pre-empted sequences are recomputed, not swapped.")
+    trust_remote_code: bool = Field(False, description="No effect: code in a checkpoint is never run.")
+
+
+class ServeSettings(
+    VllmOptions,
+    TokenizerOptions,
+    EncoderOptions,
+    SchedulerOptions,
+    ThreadOptions,
+    StageOptions,
+    PrecisionOptions,
+    GatewayOptions,
+    ListenOptions,
+    ModelOptions,
+):
+    backend: Annotated[str, AfterValidator(_check_backends)] | None = Field(
+        None, description="openvino or torch, or a comma list with one per stage. Default: openvino."
+    )
+
+    @property
+    def backends(self) -> list[str]:
+        return [name.strip() for name in (self.backend or "openvino").split(",")]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        for backend in self.backends:
+            self.check_backend(backend)
+        if self.pipeline_parallel_size and len(self.backends) not in (1, self.pipeline_parallel_size):
+            raise ValueError(f"--backend lists {len(self.backends)} back ends for {self.pipeline_parallel_size} stages")
+        return self
+
+
+def _base_url(url: str) -> str:
+    url = url if "://" in url else f"http://{url}"
+    if not url.startswith(("http://", "https://")):
+        raise ValueError("expected an http:// or https:// URL")
+    return url.rstrip("/").removesuffix("/v1")
+
+
+class ClientOptions(Settings):
+    url: Annotated[str, AfterValidator(_base_url)] = Field("http://127.0.0.1:8000", description="The server's URL.")
+    api_key: str | None = Field(None, pattern=r"^[!-~]+$", description="Sent as a bearer token.")
+
+
+class AskingOptions(ClientOptions):
+    model: str | None = Field(None, description="The model's name. Default: the first that the server lists.")
+    image: Annotated[list[Path], BeforeValidator(lambda v: [v] if isinstance(v, str) else v)] = Field(
+        [], description="A picture to ask about; may be repeated."
+    )
+    detail: Literal["auto", "low", "high"] = Field("auto", description="How finely pictures are tiled.")
+    temperature: float = Field(0.0, ge=0, description="0 is greedy.")
+
+
+class ChatSettings(AskingOptions):
+    prompt: str | None = Field(None, description="One question. Without it, questions are read from standard input.")
+    system: str | None = Field(None, description="A system message.")
+    max_tokens: int | None = Field(None, ge=1, description="The most tokens in an answer.")
+
+
+class StatusSettings(ClientOptions):
+    output: Literal["table", "json"] = Field("table", description="How to print.")
+
+
+class BenchSettings(AskingOptions):
+    clients: int = Field(1, ge=1, le=4096, description="Requests open at once.")
+    requests: int | None = Field(None, ge=1, description="Requests in all. Default: 4 per client.")
+    input_tokens: int = Field(128, ge=1, le=1 << 20, description="Words per prompt; each is one token in most models.")
+    output_tokens: int = Field(64, ge=1, description="Tokens per answer.")
+    endpoint: Literal["chat", "completions"] = Field("chat", description="The route to load.")
+    ignore_eos: bool = Field(True, description="Ask for answers of full length. Turn off if the server refuses it.")
+    seed: int | None = Field(None, description="Fixes the prompts. Default: new ones, so that no cache knows them.")
+    output: Literal["table", "json"] = Field("table", description="How to print.")

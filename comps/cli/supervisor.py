@@ -1,0 +1,102 @@
+"""Child processes that end with their parent."""
+
+import contextlib
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from collections.abc import Mapping
+from types import TracebackType
+
+from ..common.errors import ERROR_PREFIX, VlmeshError
+
+STOP_TIMEOUT_S = 5.0
+_PR_SET_PDEATHSIG = 1
+
+
+class Child:
+    def __init__(self, name: str, command: list[str], env: Mapping[str, str], quiet: bool) -> None:
+        self.name = name
+        self.quiet = quiet
+        self._error = ""
+        self._last_line = ""
+        prctl, parent = ctypes.CDLL(None).prctl if sys.platform == "linux" else None, os.getpid()
+
+        def die_with_parent() -> None:
+            if prctl:
+                prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            if os.getppid() != parent:
+                os._exit(1)
+
+        # In a session of its own, a child does not get the terminal's Ctrl-C and is stopped in good order.
+        self.process = subprocess.Popen(
+            command,
+            env=env,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+            preexec_fn=die_with_parent,
+        )
+        self._relay_thread = threading.Thread(target=self._relay, daemon=True)
+        self._relay_thread.start()
+
+    def cause_of_death(self) -> str:
+        self._relay_thread.join(1.0)
+        if self._error:
+            return f"{self.name}: {self._error}"
+        status = self.process.returncode
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"ended with status {status}"
+        return f"{self.name} {how}" + (f": {self._last_line}" if status > 0 and self._last_line else "")
+
+    def _relay(self) -> None:
+        for line in self.process.stdout or ():
+            self._last_line = line.strip()
+            if line.startswith(ERROR_PREFIX):
+                self._error = line.removeprefix(ERROR_PREFIX).strip()
+            elif not self.quiet:
+                with contextlib.suppress(OSError):
+                    sys.stderr.write(line)
+
+
+class Supervisor:
+    """Call `start` from the main thread: the kernel ties a child's life to the thread that started it."""
+
+    def __init__(self) -> None:
+        self.children: list[Child] = []
+
+    def __enter__(self) -> "Supervisor":
+        return self
+
+    def __exit__(self, kind: object, error: object, traceback: TracebackType | None) -> None:
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
+        self._stop()
+
+    def start(self, name: str, command: list[str], env: Mapping[str, str] = os.environ, quiet: bool = False) -> Child:
+        self.children.append(Child(name, command, env, quiet))
+        return self.children[-1]
+
+    def check(self) -> None:
+        """Raises if a child has ended."""
+        for child in self.children:
+            if child.process.poll() is not None:
+                raise VlmeshError(child.cause_of_death())
+
+    def _stop(self) -> None:
+        for child in self.children:
+            child.quiet = True  # services would report each other's going
+        for child in reversed(self.children):
+            child.process.terminate()
+        deadline = time.monotonic() + STOP_TIMEOUT_S
+        for child in self.children:
+            try:
+                child.process.wait(max(deadline - time.monotonic(), 0))
+            except subprocess.TimeoutExpired:
+                child.process.kill()
+                child.process.wait()

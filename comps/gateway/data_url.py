@@ -1,0 +1,24 @@
+"""The bytes in a data URL, however a client spelled it."""
+
+import base64
+import binascii
+from urllib.parse import unquote_to_bytes
+
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+
+
+def read_data_url(url: str) -> bytes:
+    """The declared media type is ignored, since clients often get it wrong. Raises ValueError with the cause."""
+    header, comma, payload = url.lstrip().partition(",")
+    if header[:5].lower() != "data:":
+        raise ValueError("only data URLs are accepted, as in data:image/png;base64,...")
+    if not comma:
+        raise ValueError("the data URL has no comma before its data")
+    data = unquote_to_bytes(payload)
+    if header.rpartition(";")[2].strip().lower() != "base64":
+        return data
+    data = data.translate(_URL_SAFE, delete=b" \t\r\n").rstrip(b"=")
+    try:
+        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+    except binascii.Error:
+        raise ValueError("the data URL's data is not valid base64") from None

@@ -1,0 +1,99 @@
+"""From a request's messages or text to token ids and prepared images."""
+
+import asyncio
+import contextlib
+from dataclasses import dataclass, field
+
+import grpc
+
+from ..v1 import tokenizer_pb2, vision_encoder_pb2
+from ..v1.sequence_pb2 import ImageSpan, TileLayout
+from .data_url import read_data_url
+from .errors import ApiError, from_rpc
+from .schemas import ImageUrl, Message
+from .upstream import CALL_TIMEOUT_S, Upstream
+
+# Text is measured before it is tokenised, but never refused below this length.
+_ALWAYS_TOKENISED = 1 << 18
+
+
+@dataclass
+class PreparedImage:
+    """An image that an encoder keeps for as long as the request's exit stack is open."""
+
+    source: ImageUrl
+    param: str
+    span: ImageSpan = field(default_factory=ImageSpan)
+
+    async def prepare(self, upstream: Upstream, stack: contextlib.ExitStack) -> TileLayout:
+        try:
+            data = await asyncio.to_thread(read_data_url, self.source.url)
+        except ValueError as error:
+            raise ApiError(400, f"{self.param}: {error}", self.param) from None
+        address, encoder = upstream.encoder_for(data)
+        call = encoder.Prepare(
+            vision_encoder_pb2.PrepareRequest(image=data, detail=f"DETAIL_{self.source.detail.upper()}")
+        )
+        stack.callback(call.cancel)
+        try:
+            reply: vision_encoder_pb2.PrepareResponse = await asyncio.wait_for(call.read(), CALL_TIMEOUT_S)
+        except grpc.aio.AioRpcError as error:
+            raise from_rpc(error, "vision-encoder", self.param) from None
+        except TimeoutError:
+            raise ApiError(503, f"the vision-encoder at {address} did not answer in {CALL_TIMEOUT_S:.0f} s") from None
+        self.span.key, self.span.encoder = reply.key, address
+        return reply.layout
+
+
+@dataclass(frozen=True)
+class Prompt:
+    token_ids: list[int]
+    images: list[PreparedImage] = field(default_factory=list)
+    follows_text: bool = False
+    """Whether the answer continues the user's own text, and so keeps its first space."""
+
+
+async def chat_prompt(
+    upstream: Upstream,
+    stack: contextlib.ExitStack,
+    messages: list[Message],
+    add_generation_prompt: bool,
+    max_images: int,
+) -> Prompt:
+    parts = [part for message in messages for part in message.content]
+    num_images = sum(part.image is not None for part in parts)
+    if num_images and upstream.mesh.model.takes_text and not upstream.mesh.model.takes_images:
+        raise ApiError(400, "this model takes no images", "messages")
+    if num_images > max_images:
+        raise ApiError(400, f"the request has {num_images} images; --limit-mm-per-prompt is {max_images}", "messages")
+    await _check_length(upstream, len(messages) + sum(len(part.text or "") for part in parts), "messages")
+    request, images = tokenizer_pb2.RenderRequest(add_generation_prompt=add_generation_prompt), []
+    for index, message in enumerate(messages):
+        turn = request.messages.add(role="system" if message.role == "developer" else message.role)
+        for position, part in enumerate(message.content):
+            if part.image is None:
+                turn.parts.add(text=part.text)
+            else:
+                images.append(PreparedImage(part.image, f"messages[{index}].content[{position}].image_url"))
+                turn.parts.add(image=await images[-1].prepare(upstream, stack))
+    reply = await upstream.call_tokenizer("Render", request)
+    for image, span in zip(images, reply.images, strict=True):
+        image.span.runs.extend(span.runs)
+    return Prompt(list(reply.token_ids), images)
+
+
+async def raw_prompt(upstream: Upstream, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
+    if isinstance(prompt, list):
+        return Prompt(prompt, follows_text=True)
+    await _check_length(upstream, len(prompt), "prompt")
+    request = tokenizer_pb2.EncodeRequest(text=prompt, add_special_tokens=add_special_tokens)
+    return Prompt(list((await upstream.call_tokenizer("Encode", request)).token_ids), follows_text=bool(prompt))
+
+
+async def _check_length(upstream: Upstream, num_characters: int, param: str) -> None:
+    """Refuses text that could not fit even in the longest tokens, which spares the tokenizer megabytes of it."""
+    if num_characters > _ALWAYS_TOKENISED:
+        context = upstream.mesh.model.max_model_len
+        if num_characters > context * (await upstream.vocabulary()).longest_piece:
+            message = f"the prompt has {num_characters} characters, far past the model's context of {context} tokens"
+            raise ApiError(400, message, param, "context_length_exceeded")

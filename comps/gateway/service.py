@@ -1,0 +1,42 @@
+"""The gateway's process."""
+
+import contextlib
+from collections.abc import Generator
+
+import uvicorn
+
+from ..common.member import new_member
+from ..common.network import join_address, listen, reachable_host
+from ..common.service import run_together
+from ..v1 import membership_pb2 as pb
+from .app import create_app
+from .settings import GatewaySettings
+from .upstream import Upstream
+
+# Longer than clients keep an idle connection, so that it is never we who close one that is about to be used.
+KEEP_ALIVE_S = 75
+
+
+class _Server(uvicorn.Server):
+    @contextlib.contextmanager
+    def capture_signals(self) -> Generator[None, None, None]:
+        """Signals are handled as in every other service."""
+        yield
+
+
+async def run(settings: GatewaySettings) -> None:
+    listener = listen(settings.host, settings.port)
+    member = new_member(pb.ROLE_GATEWAY)
+    host = settings.advertise_host or reachable_host(settings.host)
+    member.address = member.metrics_address = join_address(host, listener.getsockname()[1])
+    member.state = pb.STATE_SERVING
+    upstream = Upstream(settings.scheduler, member)
+    config = uvicorn.Config(
+        create_app(settings, upstream),
+        log_config=None,
+        access_log=False,
+        lifespan="off",
+        ws="none",
+        timeout_keep_alive=KEEP_ALIVE_S,
+    )
+    await run_together(_Server(config).serve([listener]), upstream.client.run())

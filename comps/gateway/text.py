@@ -1,0 +1,46 @@
+"""Turns generated ids into text, a token at a time."""
+
+import codecs
+from collections.abc import Sequence
+
+
+class TextStream:
+    """Holds back half a character, and text that may turn out to be the start of a stop string.
+
+    The joined results equal the whole answer decoded at once and cut before the first stop string to complete.
+    """
+
+    def __init__(self, pieces: Sequence[bytes], strip_leading_space: bool, stops: Sequence[str]) -> None:
+        self._pieces = pieces
+        self._strip = strip_leading_space
+        self._stops = [stop for stop in stops if stop]
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._held = ""
+        self.stopped = False
+
+    def add(self, token_id: int) -> str:
+        piece = self._pieces[token_id] if token_id < len(self._pieces) else b""
+        if self._strip and piece:
+            piece, self._strip = piece.removeprefix(b" "), False
+        return self._release(self._decoder.decode(piece), final=False)
+
+    def flush(self) -> str:
+        return "" if self.stopped else self._release(self._decoder.decode(b"", final=True), final=True)
+
+    def _release(self, new: str, final: bool) -> str:
+        text = self._held + new
+        matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
+        if matches:
+            self.stopped = True
+            return text[: min(matches)[1]]
+        cut = len(text) if final else min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        self._held = text[cut:]
+        return text[:cut]
+
+
+def _partial_match(text: str, stop: str) -> int:
+    """Where the longest end of `text` that `stop` begins with starts; len(text) if there is none."""
+    start = text.find(stop[0], max(len(text) - len(stop), 0))
+    while start >= 0 and not stop.startswith(text[start:]):
+        start = text.find(stop[0], start + 1)
+    return len(text) if start < 0 else start

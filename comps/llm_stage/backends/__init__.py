@@ -1,0 +1,15 @@
+"""Back ends: each builds a range of decoder layers from a DecoderSpec."""
+
+from ..weights import StageWeights
+from .base import Backend, BackendConfig
+
+
+def load_backend(name: str, config: BackendConfig, weights: StageWeights) -> Backend:
+    """Imports only the runtime that is asked for: each costs hundreds of megabytes."""
+    if name == "openvino":
+        from .openvino import OpenVinoBackend
+
+        return OpenVinoBackend(config, weights)
+    from .torch import TorchBackend
+
+    return TorchBackend(config, weights)

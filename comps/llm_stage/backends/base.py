@@ -1,0 +1,56 @@
+"""What a stage asks of a back end."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+from ...common.settings import DTypeName
+from ...common.tensors import Array
+from ...models.spec import DecoderSpec
+
+
+@dataclass(frozen=True)
+class BackendConfig:
+    spec: DecoderSpec
+    layers: range
+    block_size: int
+    dtype: DTypeName
+    quantization: str | None
+    num_threads: int
+
+    @property
+    def has_head(self) -> bool:
+        return self.layers.stop == self.spec.num_layers
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A step's chunks as flat arrays. Chunk i has rows row_starts[i]:row_starts[i + 1], and likewise its blocks."""
+
+    cos: Array
+    """[rows, head_dim] float32, as is `sin`."""
+
+    sin: Array
+    num_past: Array
+    """[chunks] int32, as are the rest."""
+
+    row_starts: Array
+    block_ids: Array
+    block_starts: Array
+    logit_rows: Array
+
+
+class Backend(Protocol):
+    """One thread at a time may call it."""
+
+    weight_bytes: int
+    block_bytes: int
+    """The size of one KV block over all the stage's layers."""
+
+    def allocate(self, num_blocks: int) -> None:
+        """Makes the KV pool. Call it before `forward`."""
+
+    def forward(self, batch: Batch, hidden: Array) -> Array:
+        """From float32 [rows, hidden size] to the same, or on the last stage to [logit rows, vocabulary].
+
+        Writes the rows' keys and values to their blocks. The result may be overwritten by the next call.
+        """

@@ -1,0 +1,79 @@
+"""Compiles a stage's graph, owns its KV pool and runs its steps."""
+
+import math
+from typing import Any
+
+import numpy as np
+import openvino as ov
+
+from ....common import host
+from ....common.tensors import BFLOAT16, Array
+from ...weights import StageWeights
+from ..base import BackendConfig, Batch
+from .constants import GROUP_SIZE, Constants
+from .graph import GraphBuilder
+
+_WEIGHT_DTYPES: dict[str, np.dtype[Any] | None] = {
+    "auto": None,
+    "float32": np.dtype(np.float32),
+    "bfloat16": BFLOAT16,
+    "float16": np.dtype(np.float16),
+}
+
+
+def compile_options(config: BackendConfig) -> dict[str, object]:
+    """The arithmetic follows the CPU, whatever the weights are stored in."""
+    exact, int8 = config.dtype == "float32", config.quantization == "int8"
+    # int8 weights are multiplied by activations that are quantised on the fly, which starts from float32.
+    bfloat16 = host.has_fast_bfloat16() and (config.dtype == "bfloat16" or (config.dtype == "auto" and not int8))
+    return {
+        "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
+        "KV_CACHE_PRECISION": "f32" if exact else "bf16" if bfloat16 else "f16",
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": GROUP_SIZE if int8 and not exact else 0,
+        "INFERENCE_NUM_THREADS": config.num_threads,
+        "NUM_STREAMS": 1,
+        "ENABLE_CPU_PINNING": False,  # other services share these cores
+    }
+
+
+class OpenVinoBackend:
+    def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
+        self._has_head = config.has_head
+        constants = Constants(_WEIGHT_DTYPES[config.dtype], int8=config.quantization == "int8")
+        model = GraphBuilder(config, weights, constants).build()
+        compiled = ov.Core().compile_model(model, "CPU", compile_options(config))
+        self._request = compiled.create_infer_request()
+        self._ports = {port.any_name: port for port in compiled.inputs}
+        self._block_shapes = {
+            name: [size.get_length() for size in list(port.partial_shape)[1:]]
+            for name, port in self._ports.items()
+            if name.startswith(("key_cache.", "value_cache."))
+        }
+        self.weight_bytes = constants.num_bytes
+        self.block_bytes = sum(
+            math.prod(shape) * self._ports[name].element_type.size for name, shape in self._block_shapes.items()
+        )
+
+    def allocate(self, num_blocks: int) -> None:
+        for name, shape in self._block_shapes.items():
+            port = self._ports[name]
+            self._request.set_tensor(port, ov.Tensor(port.element_type, [num_blocks, *shape]))
+
+    def forward(self, batch: Batch, hidden: Array) -> Array:
+        inputs = {
+            "inputs_embeds": hidden,
+            "cos": batch.cos[:, None, None],
+            "sin": batch.sin[:, None, None],
+            "past_lens": batch.num_past,
+            "subsequence_begins": batch.row_starts,
+            "block_indices": batch.block_ids,
+            "block_indices_begins": batch.block_starts,
+            "max_context_len": np.array((batch.num_past + np.diff(batch.row_starts)).max(), np.int32),
+        }
+        if self._has_head:
+            inputs["logit_rows"] = batch.logit_rows
+        for name, value in inputs.items():
+            self._request.set_tensor(self._ports[name], ov.Tensor(value))
+        self._request.infer(share_outputs=True)
+        output: Array = self._request.get_output_tensor().data
+        return output.reshape(len(output), output.shape[-1])

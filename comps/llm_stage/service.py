@@ -1,0 +1,169 @@
+"""A stage's process: it takes assignments from the scheduler and steps from its link."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from ..common import rpc
+from ..common.errors import BadInputError, one_line
+from ..common.link import StageLink
+from ..common.member import MeshClient
+from ..common.monitor import LATENCY_BUCKETS
+from ..common.service import Endpoint, run_together
+from ..common.tensors import DTYPES, Array
+from ..models import open_model
+from ..v1 import membership_pb2 as pb
+from ..v1 import stage_pb2, stage_pb2_grpc
+from .frames import read_steps, step_frames
+from .image_store import ImageStore
+from .loader import Loader
+from .runner import Runner
+from .settings import StageSettings
+
+log = logging.getLogger(__name__)
+
+BUSY = Counter("vlmesh_stage_busy_seconds", "Time spent computing steps.")
+STEP_TIME = Histogram("vlmesh_stage_step_seconds", "The compute time of a step.", buckets=LATENCY_BUCKETS)
+TOKENS = Counter("vlmesh_stage_tokens", "Rows computed.")
+RECEIVED = Counter("vlmesh_stage_received_bytes", "Bytes of steps and hidden states that came over the link.")
+IMAGES = Gauge("vlmesh_stage_images", "Images held or being fetched.")
+
+
+@dataclass(frozen=True)
+class _Post:
+    """All that a stage needs in order to serve one epoch."""
+
+    assignment: pb.Assignment
+    runner: Runner
+    link: StageLink | None
+
+
+class Stage(stage_pb2_grpc.StageServicer):
+    """The event loop keeps the heartbeat and the links going; one other thread loads and computes, in order."""
+
+    def __init__(self, endpoint: Endpoint, loader: Loader, scheduler: str) -> None:
+        self._endpoint = endpoint
+        self._loader = loader
+        self._status = endpoint.member.stage
+        self._status.CopyFrom(loader.offer())
+        self.mesh = MeshClient(scheduler, endpoint.member, self._on_directive, self._leave_post)
+        self._images = ImageStore(loader.model.decoder.hidden_size, self.mesh.report)
+        self._compute_thread = ThreadPoolExecutor(1, "compute")
+        self._assignments: asyncio.Queue[pb.Assignment] = asyncio.Queue()
+        self._post: _Post | None = None
+        IMAGES.set_function(lambda: len(self._images))
+
+    async def Run(self, frames: AsyncIterable[stage_pb2.StepFrame], context: rpc.Context) -> stage_pb2.RunResponse:
+        async with rpc.refusing_bad_input(context):
+            async for step, hidden in read_steps(frames):
+                RECEIVED.inc(step.ByteSize() + (0 if hidden is None else hidden.nbytes))
+                await self._handle(step, hidden)
+        return stage_pb2.RunResponse()
+
+    async def follow_assignments(self) -> None:
+        while True:
+            assignment = await self._assignments.get()
+            if assignment.epoch == self._status.epoch:
+                await self._take_post(assignment)
+                self.mesh.announce()
+
+    def _on_directive(self, directive: pb.Directive) -> None:
+        kind, epoch = directive.WhichOneof("kind"), self._status.epoch
+        if kind == "assignment" and directive.assignment.epoch > epoch:
+            self._leave_post()
+            self._endpoint.member.state = pb.STATE_LOADING
+            self._status.epoch = directive.assignment.epoch
+            self._assignments.put_nowait(directive.assignment)
+        elif kind == "prefetch" and directive.prefetch.epoch == epoch:
+            self._images.prefetch(directive.prefetch)
+        elif kind == "release" and directive.release.epoch == epoch:
+            self._images.release(directive.release.key)
+        self._status.num_images = len(self._images)
+
+    def _leave_post(self) -> None:
+        if self._post and self._post.link:
+            self._post.link.close()
+        self._post = None
+        self._images.clear()
+        self._status.last_step_received = self._status.last_step_finished = 0
+
+    async def _take_post(self, assignment: pb.Assignment) -> None:
+        status = self._status
+        if not assignment.HasField("layers"):
+            status.ClearField("layers")
+            await self._endpoint.set_state(pb.STATE_STANDBY)
+            return
+        status.index = assignment.index
+        status.layers.CopyFrom(assignment.layers)
+        await self._endpoint.set_state(pb.STATE_LOADING)
+        self.mesh.announce()
+        runner = await asyncio.wrap_future(self._compute_thread.submit(self._loader.load, assignment))
+        if assignment.epoch != status.epoch:
+            return
+        status.weight_bytes, status.num_blocks = runner.weight_bytes, runner.num_blocks
+        status.kv_cache_bytes = runner.num_blocks * runner.block_bytes
+
+        def on_link_failure(error: str) -> None:
+            self.mesh.report(pb.Report(link_failure=pb.LinkFailure(epoch=assignment.epoch, error=error)))
+
+        link = StageLink(assignment.next_address, on_link_failure) if assignment.next_address else None
+        self._post = _Post(assignment, runner, link)
+        if link is None or (await link.connected() and assignment.epoch == status.epoch):
+            await self._endpoint.set_state(pb.STATE_SERVING)
+
+    async def _handle(self, step: stage_pb2.Step, hidden: Array | None) -> None:
+        post, status = self._post, self._status
+        if post is None or step.epoch != post.assignment.epoch or step.number <= status.last_step_received:
+            return
+        if step.number != status.last_step_received + 1:
+            raise BadInputError(f"step {step.number} came after step {status.last_step_received}")
+        status.last_step_received = step.number
+        started = time.perf_counter()
+        output = await asyncio.get_running_loop().run_in_executor(
+            self._compute_thread, self._compute, post, step, hidden
+        )
+        elapsed = time.perf_counter() - started
+        if post is self._post:
+            if isinstance(output, stage_pb2.StepResult):
+                self.mesh.report(pb.Report(result=output))
+            elif post.link:
+                post.link.send(output)
+            status.last_step_finished = step.number
+        status.busy_seconds += elapsed
+        BUSY.inc(elapsed)
+        STEP_TIME.observe(elapsed)
+        TOKENS.inc(len(step.token_ids))
+
+    def _compute(
+        self, post: _Post, step: stage_pb2.Step, hidden: Array | None
+    ) -> list[stage_pb2.StepFrame] | stage_pb2.StepResult:
+        """A step that fails is passed on with its error, so that later stages and the scheduler stay in order."""
+        runner, output, token_ids = post.runner, None, []
+        if not step.error:
+            try:
+                output = runner.forward(step, runner.embed(step, self._images.embeddings) if hidden is None else hidden)
+                token_ids = runner.sample(step, output) if post.link is None else []
+            except Exception as error:
+                if post is self._post:
+                    log.exception("step %d failed", step.number)
+                step.error = f"stage {post.assignment.index} failed: {one_line(error)[:300]}"
+        if post.link is None:
+            return stage_pb2.StepResult(epoch=step.epoch, number=step.number, token_ids=token_ids, error=step.error)
+        step.ClearField("images")
+        wire_dtype = DTYPES[post.assignment.wire_dtype]
+        return step_frames(step, None if output is None else output.astype(wire_dtype, copy=False))
+
+
+async def run(settings: StageSettings) -> None:
+    endpoint = Endpoint(pb.ROLE_LLM_STAGE, settings)
+    checkpoint, model = await asyncio.to_thread(open_model, settings.model, settings.revision)
+    endpoint.member.model_revision = checkpoint.revision
+    stage = Stage(endpoint, Loader(settings, checkpoint, model), settings.scheduler)
+    stage_pb2_grpc.add_StageServicer_to_server(stage, endpoint.server)
+    await endpoint.start(pb.STATE_STANDBY)
+    await run_together(stage.mesh.run(), stage.follow_assignments())

@@ -1,0 +1,60 @@
+"""The tokenizer's process."""
+
+import asyncio
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from prometheus_client import Histogram
+
+from ..common import rpc
+from ..common.member import MeshClient
+from ..common.monitor import LATENCY_BUCKETS
+from ..common.service import Endpoint
+from ..models import open_model
+from ..v1 import membership_pb2, tokenizer_pb2_grpc
+from ..v1 import tokenizer_pb2 as pb
+from .prompts import Prompts
+from .settings import TokenizerSettings
+
+CALL_TIME = Histogram("vlmesh_tokenizer_call_seconds", "The time of a call.", ["method"], buckets=LATENCY_BUCKETS)
+
+Result = TypeVar("Result")
+
+
+async def _answer(method: str, context: rpc.Context, work: Callable[[], Result]) -> Result:
+    """Works on a thread, so that one long text holds up neither the others nor the heartbeat."""
+    async with rpc.refusing_bad_input(context):
+        with CALL_TIME.labels(method).time():
+            return await asyncio.to_thread(work)
+
+
+class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
+    def __init__(self, prompts: Prompts) -> None:
+        self._prompts = prompts
+        self._codec = prompts.codec
+
+    async def Render(self, request: pb.RenderRequest, context: rpc.Context) -> pb.RenderResponse:
+        return await _answer("render", context, lambda: self._prompts.render(request))
+
+    async def Encode(self, request: pb.EncodeRequest, context: rpc.Context) -> pb.EncodeResponse:
+        ids = await _answer("encode", context, lambda: self._codec.encode(request.text, request.add_special_tokens))
+        return pb.EncodeResponse(token_ids=ids)
+
+    async def Decode(self, request: pb.DecodeRequest, context: rpc.Context) -> pb.DecodeResponse:
+        text = await _answer("decode", context, lambda: self._codec.decode(list(request.token_ids)))
+        return pb.DecodeResponse(text=text)
+
+    async def GetVocabulary(self, request: pb.GetVocabularyRequest, context: rpc.Context) -> pb.Vocabulary:
+        return self._prompts.vocabulary
+
+
+async def run(settings: TokenizerSettings) -> None:
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each call is one text
+    endpoint = Endpoint(membership_pb2.ROLE_TOKENIZER, settings)
+    checkpoint, model = await asyncio.to_thread(open_model, settings.model, settings.revision)
+    endpoint.member.model_revision = checkpoint.revision
+    prompts = await asyncio.to_thread(Prompts, checkpoint, model, settings.chat_template)
+    tokenizer_pb2_grpc.add_TokenizerServicer_to_server(TokenizerService(prompts), endpoint.server)
+    await endpoint.start(membership_pb2.STATE_SERVING)
+    await MeshClient(settings.scheduler, endpoint.member).run()

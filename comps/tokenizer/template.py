@@ -1,0 +1,82 @@
+"""A checkpoint's Jinja chat template, run in a sandbox."""
+
+import json
+import os
+from datetime import datetime
+from pathlib import Path
+from typing import Any, NoReturn
+
+import jinja2
+import jinja2.ext
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from ..common.errors import BadInputError, VlmeshError
+from ..models.checkpoint import Checkpoint
+
+
+class _GenerationTag(jinja2.ext.Extension):
+    """Templates may mark the assistant's text for training with {% generation %}. It renders as its body."""
+
+    tags = {"generation"}  # noqa: RUF012 (Jinja's own interface)
+
+    def parse(self, parser: Any) -> Any:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def special_token_names(checkpoint: Checkpoint) -> dict[str, str]:
+    """bos_token, eos_token and their like, which templates use as variables."""
+    values = checkpoint.optional_json("special_tokens_map.json") | checkpoint.optional_json("tokenizer_config.json")
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
+    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text("utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise VlmeshError(f"cannot read the chat template {path}: {error}") from None
+
+
+def find_template(checkpoint: Checkpoint, override: str | None) -> str | None:
+    if override:
+        if os.path.isfile(override):
+            return _read(Path(override))
+        if "{" not in override:
+            raise VlmeshError(f"--chat-template: there is no file {override}, and it is no Jinja template either")
+        return override
+    if (path := checkpoint.folder / "chat_template.jinja").exists():
+        return _read(path)
+    for name in ("chat_template.json", "tokenizer_config.json"):
+        source = checkpoint.optional_json(name).get("chat_template")
+        if isinstance(source, list):
+            source = next((entry["template"] for entry in source if entry.get("name") == "default"), None)
+        if source:
+            return str(source)
+    return None
+
+
+class ChatTemplate:
+    def __init__(self, source: str, variables: dict[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[jinja2.ext.loopcontrols, _GenerationTag]
+        )
+        # Jinja's own tojson escapes for HTML.
+        environment.filters["tojson"] = lambda value, **options: json.dumps(value, **{"ensure_ascii": False} | options)
+        environment.globals.update(
+            variables, raise_exception=_refuse, strftime_now=lambda pattern: datetime.now().strftime(pattern)
+        )
+        try:
+            self._template = environment.from_string(source)
+        except jinja2.TemplateSyntaxError as error:
+            raise VlmeshError(f"the chat template has an error in line {error.lineno}: {error.message}") from None
+
+    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
+        try:
+            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt, tools=None)
+        except (jinja2.TemplateError, TypeError, ValueError) as error:
+            raise BadInputError(f"the model's chat template refused the messages: {error}") from None

@@ -1,0 +1,58 @@
+"""The vision encoder's process."""
+
+import asyncio
+
+import grpc
+
+from ..common import host, rpc
+from ..common.errors import VlmeshError
+from ..common.member import MeshClient
+from ..common.service import Endpoint
+from ..common.tensors import to_frames
+from ..models import open_model
+from ..v1 import membership_pb2, vision_encoder_pb2_grpc
+from ..v1 import vision_encoder_pb2 as pb
+from .encoder import Encoder
+from .settings import CPU_MAX_IMAGE_TILES, EncoderSettings
+from .towers import load_tower
+
+
+class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
+    def __init__(self, encoder: Encoder, max_auto_tiles: int) -> None:
+        self._encoder = encoder
+        self._max_tiles = {pb.DETAIL_AUTO: max_auto_tiles, pb.DETAIL_LOW: 1, pb.DETAIL_HIGH: None}
+
+    async def Prepare(self, request: pb.PrepareRequest, context: rpc.Context) -> None:
+        if request.detail not in self._max_tiles:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"detail {request.detail} is unknown")
+        async with (
+            rpc.refusing_bad_input(context),
+            self._encoder.prepare(request.image, self._max_tiles[request.detail]) as (key, layout),
+        ):
+            await context.write(pb.PrepareResponse(key=key, layout=layout))
+            await asyncio.Future()  # until the caller cancels
+
+    async def Embed(self, request: pb.EmbedRequest, context: rpc.Context) -> None:
+        embeddings = await self._encoder.embed(request.key)
+        if embeddings is None:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "it has neither the image nor its embeddings")
+        for frame in to_frames(embeddings):
+            await context.write(frame)
+
+
+def _load(settings: EncoderSettings) -> tuple[str, Encoder]:
+    checkpoint, model = open_model(settings.model, settings.revision)
+    if model.vision is None:
+        raise VlmeshError(f"{settings.model} is a text model, so it needs no vision-encoder")
+    tower = load_tower(checkpoint, model.vision, settings.dtype, settings.threads or host.default_threads())
+    revision = checkpoint.revision
+    return revision, Encoder(model.vision, tower, revision, settings.encoder_cache_memory, settings.max_image_pixels)
+
+
+async def run(settings: EncoderSettings) -> None:
+    endpoint = Endpoint(membership_pb2.ROLE_VISION_ENCODER, settings)
+    endpoint.member.model_revision, encoder = await asyncio.to_thread(_load, settings)
+    service = EncoderService(encoder, settings.max_image_tiles or CPU_MAX_IMAGE_TILES)
+    vision_encoder_pb2_grpc.add_VisionEncoderServicer_to_server(service, endpoint.server)
+    await endpoint.start(membership_pb2.STATE_SERVING)
+    await MeshClient(settings.scheduler, endpoint.member).run()

@@ -1,0 +1,30 @@
+"""The vision encoder's flags."""
+
+from pydantic import ByteSize, Field
+
+from ..common.settings import (
+    GrpcServiceSettings,
+    MemberOptions,
+    ModelOptions,
+    PrecisionOptions,
+    Settings,
+    ThreadOptions,
+)
+
+CPU_MAX_IMAGE_TILES = 5
+
+
+class EncoderOptions(Settings):
+    max_image_tiles: int | None = Field(
+        None, ge=1, description=f"The most tiles of an image at detail auto. Default: {CPU_MAX_IMAGE_TILES}."
+    )
+    encoder_cache_memory: ByteSize = Field(
+        ByteSize(256 << 20), description="Room for the embeddings of images seen before, as in 256MiB."
+    )
+    max_image_pixels: int = Field(120_000_000, ge=1, description="Larger images are refused before they are decoded.")
+
+
+class EncoderSettings(
+    EncoderOptions, PrecisionOptions, ThreadOptions, ModelOptions, MemberOptions, GrpcServiceSettings
+):
+    pass
