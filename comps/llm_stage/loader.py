@@ -9,6 +9,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.family import Model
 from ..v1 import membership_pb2 as pb
 from .backends.base import BackendConfig
+from .precision import choose_precision
 from .runner import Runner
 from .settings import StageSettings
 from .weights import StageWeights
@@ -25,18 +26,16 @@ class Loader:
         self.model = model
         self._memory_bytes = settings.memory or host.memory_bytes()
         self._num_threads = settings.threads or host.default_threads()
+        self._precision = choose_precision(settings.backend, settings.dtype, settings.quantization)
         self._runner: Runner | None = None
 
     def offer(self) -> pb.StageStatus:
         """What the planner needs to know before anything is loaded."""
         settings = self._settings
-        widened = settings.dtype == "float32" or (
-            settings.dtype == "auto" and settings.backend == "torch" and not host.has_fast_bfloat16()
-        )
         return pb.StageStatus(
             backend=settings.backend,
             memory_bytes=self._memory_bytes,
-            bytes_per_weight=1.05 if settings.quantization else 4 if widened else 2,
+            bytes_per_weight=self._precision.bytes_per_weight,
             host_id=host.host_id(),
             cpus=host.cpus(),
             num_threads=self._num_threads,
@@ -46,9 +45,7 @@ class Loader:
     def load(self, assignment: pb.Assignment) -> Runner:
         settings = self._settings
         layers = range(assignment.layers.first, assignment.layers.end)
-        config = BackendConfig(
-            self.model.decoder, layers, assignment.block_size, settings.dtype, settings.quantization, self._num_threads
-        )
+        config = BackendConfig(self.model.decoder, layers, assignment.block_size, self._precision, self._num_threads)
         if self._runner is None or self._runner.config != config:
             self._runner = None  # frees the old layers before the new ones load
             started = time.monotonic()

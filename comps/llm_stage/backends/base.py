@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Protocol
 
-from ...common.settings import DTypeName
 from ...common.tensors import Array
 from ...models.spec import DecoderSpec
+from ..precision import Precision
 
 
 @dataclass(frozen=True)
@@ -13,8 +13,7 @@ class BackendConfig:
     spec: DecoderSpec
     layers: range
     block_size: int
-    dtype: DTypeName
-    quantization: str | None
+    precision: Precision
     num_threads: int
 
     @property

@@ -10,7 +10,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ...common import host
 from ...common.tensors import BFLOAT16, Array
 from ...models.spec import FINAL_NORM, HEAD
 from ..weights import StageWeights
@@ -48,8 +47,7 @@ class TorchBackend:
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
         torch.set_num_threads(config.num_threads)
         self._config, self._spec = config, config.spec
-        automatic = "bfloat16" if host.has_fast_bfloat16() else "float32"
-        self._dtype: torch.dtype = getattr(torch, automatic if config.dtype == "auto" else config.dtype)
+        self._dtype: torch.dtype = getattr(torch, config.precision.arithmetic)
         self.weight_bytes = 0
         self._layers = [self._load_layer(weights, layer) for layer in config.layers]
         if config.has_head:

@@ -1,35 +1,26 @@
 """Compiles a stage's graph, owns its KV pool and runs its steps."""
 
+import contextlib
 import math
-from typing import Any
 
 import numpy as np
 import openvino as ov
 
-from ....common import host
-from ....common.tensors import BFLOAT16, Array
+from ....common.tensors import Array
 from ...weights import StageWeights
 from ..base import BackendConfig, Batch
 from .constants import GROUP_SIZE, Constants
 from .graph import GraphBuilder
 
-_WEIGHT_DTYPES: dict[str, np.dtype[Any] | None] = {
-    "auto": None,
-    "float32": np.dtype(np.float32),
-    "bfloat16": BFLOAT16,
-    "float16": np.dtype(np.float16),
-}
+_TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 
 def compile_options(config: BackendConfig) -> dict[str, object]:
-    """The arithmetic follows the CPU, whatever the weights are stored in."""
-    exact, int8 = config.dtype == "float32", config.quantization == "int8"
-    # int8 weights are multiplied by activations that are quantised on the fly, which starts from float32.
-    bfloat16 = host.has_fast_bfloat16() and (config.dtype == "bfloat16" or (config.dtype == "auto" and not int8))
+    precision = config.precision
     return {
-        "INFERENCE_PRECISION_HINT": "bf16" if bfloat16 else "f32",
-        "KV_CACHE_PRECISION": "f32" if exact else "bf16" if bfloat16 else "f16",
-        "DYNAMIC_QUANTIZATION_GROUP_SIZE": GROUP_SIZE if int8 and not exact else 0,
+        "INFERENCE_PRECISION_HINT": _TYPE_NAMES[precision.arithmetic],
+        "KV_CACHE_PRECISION": _TYPE_NAMES[precision.kv_cache],
+        "DYNAMIC_QUANTIZATION_GROUP_SIZE": GROUP_SIZE if precision.int8 and precision.kv_cache != "float32" else 0,
         "INFERENCE_NUM_THREADS": config.num_threads,
         "NUM_STREAMS": 1,
         "ENABLE_CPU_PINNING": False,  # other services share these cores
@@ -39,9 +30,11 @@ def compile_options(config: BackendConfig) -> dict[str, object]:
 class OpenVinoBackend:
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
         self._has_head = config.has_head
-        constants = Constants(_WEIGHT_DTYPES[config.dtype], int8=config.quantization == "int8")
+        constants = Constants(config.precision)
         model = GraphBuilder(config, weights, constants).build()
-        compiled = ov.Core().compile_model(model, "CPU", compile_options(config))
+        self._spill, self._repacked = constants.spill, False
+        with self._spill.sweeping():
+            compiled = ov.Core().compile_model(model, "CPU", compile_options(config))
         self._request = compiled.create_infer_request()
         self._ports = {port.any_name: port for port in compiled.inputs}
         self._block_shapes = {
@@ -74,6 +67,8 @@ class OpenVinoBackend:
             inputs["logit_rows"] = batch.logit_rows
         for name, value in inputs.items():
             self._request.set_tensor(self._ports[name], ov.Tensor(value))
-        self._request.infer(share_outputs=True)
+        with contextlib.nullcontext() if self._repacked else self._spill.sweeping():
+            self._request.infer(share_outputs=True)
+        self._repacked = True
         output: Array = self._request.get_output_tensor().data
         return output.reshape(len(output), output.shape[-1])

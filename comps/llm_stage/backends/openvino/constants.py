@@ -1,4 +1,4 @@
-"""Weights as graph constants, kept in their stored width or compressed to int8."""
+"""Weights as graph constants, as they are stored or compressed to int8."""
 
 from typing import Any
 
@@ -7,6 +7,8 @@ import openvino as ov
 import openvino.opset13 as op
 
 from ....common.tensors import BFLOAT16, Array
+from ...precision import Precision
+from .spill import Spill
 
 Node = Any
 
@@ -35,31 +37,31 @@ def quantise(weight: Array) -> tuple[Array, Array]:
 
 
 class Constants:
-    """The plug-in leaves a narrow constant narrow when a Convert follows it, and widens it inside the product."""
-
-    def __init__(self, dtype: np.dtype[Any] | None, int8: bool) -> None:
-        self._dtype = dtype
-        self._int8 = int8
+    def __init__(self, precision: Precision) -> None:
+        self._precision = precision
+        self.spill = Spill()
         self.num_bytes = 0
 
     def vector(self, values: Array) -> Node:
-        return self._constant(values.astype(np.float32))
+        self.num_bytes += 4 * values.size
+        return op.constant(values.astype(np.float32))
 
     def matrix(self, weight: Array) -> Node:
-        if self._int8:
+        """The plug-in recognises these patterns, and widens or rescales the weight as it repacks or multiplies."""
+        self.num_bytes += int(weight.size * self._precision.bytes_per_weight)
+        if self._precision.int8:
             values, scales = quantise(weight)
-            centred = op.subtract(
-                op.convert(self._constant(values), "f16"), op.convert(op.constant(np.uint8(128)), "f16")
-            )
-            node = op.reshape(op.multiply(centred, self._constant(scales)), ints(*weight.shape), False)
-        else:
-            node = self._constant(weight if self._dtype is None else weight.astype(self._dtype, copy=False))
-        return node if node.get_element_type() == ov.Type.f32 else op.convert(node, "f32")
+            offset = op.convert(op.constant(np.uint8(128)), "f16")
+            scaled = op.multiply(op.subtract(op.convert(self._spilled(values), "f16"), offset), op.constant(scales))
+            return op.convert(op.reshape(scaled, ints(*weight.shape), False), "f32")
+        constant = self._spilled(weight.astype(self._precision.weights or weight.dtype, copy=False))
+        if constant.get_element_type() == ov.Type.f32:
+            return constant
+        widened = op.convert(constant, "f32")
+        widened.get_rt_info()["decompression_0"] = ""  # else it is folded into one more copy, in float32
+        return widened
 
-    def _constant(self, array: Array) -> Node:
-        self.num_bytes += array.nbytes
-        if array.dtype != BFLOAT16:
-            return op.constant(array)
-        tensor = ov.Tensor(ov.Type.bf16, array.shape)
-        tensor.data.view(np.uint16)[:] = array.view(np.uint16)
-        return ov.op.Constant(tensor, shared_memory=True)
+    def _spilled(self, array: Array) -> Node:
+        data, shape = self.spill.keep(array), ov.Shape(array.shape)
+        kind = ov.Type.bf16 if array.dtype == BFLOAT16 else ov.Type(array.dtype)
+        return ov.op.Constant(ov.Tensor(data, shape, kind), shared_memory=True)
