@@ -43,7 +43,9 @@ def main() -> None:
     runner.allocate(8 * BLOCKS_EACH)
     milliseconds(runner, 8, 0, 128)
     for count in (1, 8):
-        print(f"{statistics.median(milliseconds(runner, count, past, 1) for past in range(128, 192)):.1f} ms for {count}")
+        print(
+            f"{statistics.median(milliseconds(runner, count, past, 1) for past in range(128, 192)):.1f} ms for {count}"
+        )
 
 
 if __name__ == "__main__":

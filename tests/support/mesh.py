@@ -32,7 +32,9 @@ def wait_for(condition, what, timeout=60):
 
 def vlmesh(*arguments, env=None, stdin=""):
     command = [*VLMESH, *map(str, arguments)]
-    return subprocess.run(command, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}), timeout=180)
+    return subprocess.run(
+        command, input=stdin, capture_output=True, text=True, env=os.environ | (env or {}), timeout=180
+    )
 
 
 class Process:
@@ -124,7 +126,9 @@ class Api:
             counts = [load[key] for key in ("num_running", "num_waiting", "num_used_blocks", "num_pinned_images")]
             counts += [self.metric("gateway", "vlmesh_open_requests"), self.metric("llm-stage", "vlmesh_stage_images")]
             if self.members("vision-encoder"):
-                counts += [self.metric("vision-encoder", f"vlmesh_encoder_{kind}_images") for kind in ("held", "queued")]
+                counts += [
+                    self.metric("vision-encoder", f"vlmesh_encoder_{kind}_images") for kind in ("held", "queued")
+                ]
             return counts
 
         wait_for(lambda: not any(held()), "the mesh to hold nothing")

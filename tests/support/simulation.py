@@ -1,0 +1,159 @@
+"""Drives the real scheduler core against a model of the stages that notices any misuse of blocks or images."""
+
+import random
+from collections import deque
+
+from vlmesh.scheduler.core import Core, Finish, Limits, Step
+from vlmesh.scheduler.images import Prefetch
+from vlmesh.scheduler.sequence import Image, Sequence
+
+PLACEHOLDER, STOP = 9, 0
+IMAGE_ROWS = {"a": 3, "b": 3, "c": 7, "d": 12}
+
+
+def next_token(inputs):
+    """Depends on every input before it, as a model's does."""
+    return hash(tuple(inputs)) % 9
+
+
+def model_inputs(sequence):
+    inputs = list(sequence.tokens[: sequence.num_prompt_tokens])
+    for piece in sequence.image_slices(0, len(inputs)):
+        for offset in range(piece.num_rows):
+            inputs[piece.position + offset] = (ord(piece.key), piece.image_row + offset)
+    return inputs
+
+
+def solo_answer(sequence):
+    inputs, answer = model_inputs(sequence), []
+    while len(answer) < sequence.max_tokens and not sequence.stop_token_ids & set(answer):
+        answer.append(next_token(inputs + answer))
+    return answer
+
+
+def random_sequence(rng, sequence_id):
+    """Few tokens and few images, so that prompts often share a start."""
+    tokens, images = [1] * rng.choice([0, 4, 9]), []
+    for key in rng.choices(list(IMAGE_ROWS), k=rng.choice([0, 0, 1, 1, 2])):
+        runs = []
+        for length in (IMAGE_ROWS[key] - 2, 2):
+            runs.append(range(len(tokens), len(tokens) + length))
+            tokens += [PLACEHOLDER] * length + [2]
+        images.append(Image(key, "encoder", tuple(runs)))
+    tokens += rng.choices([1, 2], k=rng.randint(1, 8))
+    stops = frozenset(rng.choice([[], [STOP]]))
+    return Sequence(sequence_id, tokens, len(tokens), rng.randint(1, 15), stops, tuple(images))
+
+
+class Simulation:
+    LONGEST = 60
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        size = rng.choice([1, 2, 4, 8])
+        self.limits = Limits(
+            num_blocks=-(-self.LONGEST // size) * rng.choice([1, 1, 4]),
+            block_size=size,
+            max_num_seqs=rng.choice([1, 3, 16]),
+            max_num_batched_tokens=rng.choice([1, 3, 7, 100]),
+            steps_in_flight=rng.choice([1, 2, 4]),
+            max_image_rows=rng.choice([1, 10, 100]),
+            prefix_caching=rng.random() < 0.8,
+        )
+        self.core = Core(self.limits)
+        self.arrivals = deque(random_sequence(rng, number) for number in range(rng.randint(1, 14)))
+        self.open, self.answers, self.finishes = [], {}, {}
+        self.cache, self.held = {}, set()
+        self.steps, self.results, self.orders, self.fetched = deque(), deque(), deque(), deque()
+        self.fetching, self.last_result = {}, None
+
+    def run(self):
+        for _ in range(50_000):
+            queues = [
+                (self.arrivals, self._arrive),
+                (self.steps, self._compute),
+                (self.results, self._return_result),
+                (self.orders, self._take_order),
+                (self.fetching, self._finish_fetch),
+                (self.fetched, lambda: self._deliver(self.core.image_fetched(*self.fetched.popleft()))),
+            ]
+            events = [event for queue, event in queues if queue]
+            if not events:
+                return
+            self.rng.choice([self._cancel, self._repeat_result] if self.rng.random() < 0.02 else events)()
+        raise AssertionError("the core never came to rest")
+
+    def _arrive(self):
+        sequence = self.arrivals.popleft()
+        self.open.append(sequence)
+        self.answers[sequence] = []
+        self.core.add(sequence)
+        self._deliver([])
+
+    def _cancel(self):
+        if self.open:
+            self.core.cancel(self.open.pop(self.rng.randrange(len(self.open))))
+            self._deliver([])
+
+    def _compute(self):
+        step, size, tokens = self.steps.popleft(), self.limits.block_size, []
+        for chunk in step.chunks:
+            inputs = list(chunk.token_ids)
+            for piece in chunk.images:
+                assert piece.key in self.held, "a step uses an image that stage 0 does not hold"
+                for offset in range(piece.num_rows):
+                    inputs[piece.position - chunk.start + offset] = (ord(piece.key), piece.image_row + offset)
+            for position, value in enumerate(inputs, chunk.start):
+                self.cache[chunk.block_ids[position // size], position % size] = value
+        for chunk in step.chunks:  # after all writes, so that two chunks in one block would show
+            if chunk.samples:
+                tokens.append(next_token(self.cache[chunk.block_ids[p // size], p % size] for p in range(chunk.end)))
+        self.results.append((step.number, tokens, "failed" if self.rng.random() < 0.003 else ""))
+
+    def _return_result(self):
+        self.last_result = self.results.popleft()
+        self._deliver(self.core.step_finished(*self.last_result))
+
+    def _repeat_result(self):
+        if self.last_result:
+            assert self.core.step_finished(*self.last_result) == []
+
+    def _take_order(self):
+        order = self.orders.popleft()
+        if isinstance(order, Prefetch):
+            self.fetching[order.image.key] = order.ticket
+        else:
+            self.held.discard(order.key)
+            self.fetching.pop(order.key, None)
+
+    def _finish_fetch(self):
+        key = self.rng.choice(sorted(self.fetching))
+        lost = self.rng.random() < 0.03
+        if not lost:
+            self.held.add(key)
+        self.fetched.append((self.fetching.pop(key), "lost" if lost else ""))
+
+    def _deliver(self, outputs):
+        for output in outputs:
+            assert output.sequence in self.open, "an output came after the end"
+            if output.token_id is not None:
+                self.answers[output.sequence].append(output.token_id)
+            if output.finish:
+                self.open.remove(output.sequence)
+                self.finishes[output.sequence] = output.finish
+        for order in self.core.schedule():
+            (self.steps if isinstance(order, Step) else self.orders).append(order)
+            if isinstance(order, Step):
+                assert sum(len(chunk.token_ids) for chunk in order.chunks) <= self.limits.max_num_batched_tokens
+        assert len(self.core.in_flight) <= self.limits.steps_in_flight
+        assert len(self.core.running) <= self.limits.max_num_seqs
+
+    def check(self):
+        assert not self.open, "a sequence never ended"
+        assert self.core.pool.num_free == self.limits.num_blocks
+        assert not self.held
+        assert not len(self.core.pins)
+        for sequence, answer in self.answers.items():
+            expected = solo_answer(sequence)
+            complete = self.finishes.get(sequence) in (Finish.STOP, Finish.LENGTH)
+            assert answer == (expected if complete else expected[: len(answer)])

@@ -1,0 +1,55 @@
+"""A pipeline of stage runners in the test's own process, for checks on logits."""
+
+import numpy as np
+
+from vlmesh.llm_stage.backends.base import BackendConfig
+from vlmesh.llm_stage.precision import choose_precision
+from vlmesh.llm_stage.runner import Runner
+from vlmesh.llm_stage.weights import StageWeights
+from vlmesh.models import open_model
+from vlmesh.scheduler.layer_split import ranges_of
+from vlmesh.v1.stage_pb2 import Step
+
+BLOCK = 32
+
+
+class Stages:
+    def __init__(self, folder, backends, counts, dtype="float32", quantization=None, num_blocks=256):
+        checkpoint, model = open_model(str(folder))
+        self.runners = []
+        for backend, layers in zip(backends, ranges_of(counts), strict=True):
+            config = BackendConfig(model.decoder, layers, BLOCK, choose_precision(backend, dtype, quantization), 2)
+            self.runners.append(Runner(backend, config, StageWeights(checkpoint, model, layers)))
+            self.runners[-1].allocate(num_blocks)
+        self._free = np.random.default_rng(0).permutation(num_blocks).tolist()
+
+    def logits(self, sequences, chunk_size, image=None):
+        """Runs the sequences together on scattered blocks. Gives, for each, the logits after every chunk.
+
+        `image` is the first sequence's image: its embeddings, and the position of each of their rows.
+        """
+        tables = [[self._free.pop() for _ in range(0, len(tokens), BLOCK)] for tokens in sequences]
+        results = [{} for _ in sequences]
+        for start in range(0, max(map(len, sequences)), chunk_size):
+            step, slots = Step(), []
+            for tokens, table, result in zip(sequences, tables, results, strict=True):
+                end = min(start + chunk_size, len(tokens))
+                if start < end:
+                    blocks = table[: -(-end // BLOCK)]
+                    step.chunks.add(num_past=start, num_tokens=end - start, block_ids=blocks, sampling={})
+                    step.token_ids.extend(tokens[start:end])
+                    step.positions.extend(range(start, end))
+                    slots.append((result, end - 1))
+            for row, position in enumerate(image[1] if image else []):
+                if start <= position < start + chunk_size:
+                    step.images.add(key="image", image_row=row, step_row=position - start, num_rows=1)
+            hidden = self.runners[0].embed(step, {"image": image[0]} if image else {})
+            for runner in self.runners:
+                hidden = runner.forward(step, hidden).copy()
+            for (result, position), row in zip(slots, hidden, strict=True):
+                result[position] = row
+        return results
+
+
+def largest_error(ours, expected):
+    return max(np.abs(row - expected[position]).max() for position, row in ours.items())

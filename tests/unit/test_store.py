@@ -1,0 +1,42 @@
+import asyncio
+
+import pytest
+import redis
+
+from vlmesh.common.errors import VlmeshError
+from vlmesh.scheduler.store import MemoryStore, RedisStore, Snapshot, StoreUnavailableError
+
+
+@pytest.mark.parametrize("kind", ["memory", "redis"])
+def test_a_store_keeps_the_snapshot_with_the_highest_epoch(kind, redis_server):
+    async def check():
+        store = MemoryStore() if kind == "memory" else RedisStore(redis_server[0], "default")
+        assert await store.load() == Snapshot()
+        newer = Snapshot(10, {"f00d": {"role": "llm-stage"}}, {"stages": [{"layers": [0, 4]}]})
+        await store.save(newer)
+        await store.save(Snapshot(9))
+        assert await store.load() == newer
+        await store.save(Snapshot(10))
+        assert await store.load() == Snapshot(10)
+
+    asyncio.run(check())
+
+
+def test_format_1_opens_and_an_unknown_one_is_refused(redis_server):
+    fields = {"version": 1, "epoch": 3, "members": '{"a": {"pid": 5}}', "plan": "null"}
+    with redis.Redis.from_url(redis_server[0]) as client:
+        client.hset("vlmesh:old:state", mapping=fields)
+        client.hset("vlmesh:new:state", mapping=fields | {"version": 2})
+    assert asyncio.run(RedisStore(redis_server[0], "old").load()) == Snapshot(3, {"a": {"pid": 5}})
+    with pytest.raises(VlmeshError, match="format 2"):
+        asyncio.run(RedisStore(redis_server[0], "new").load())
+
+
+def test_a_lost_redis_is_an_error_of_its_own_that_hides_the_password(redis_server):
+    url, process = redis_server
+    process.kill()
+    process.wait()
+    store = RedisStore(url.replace("//", "//user:secret@"), "default")
+    with pytest.raises(StoreUnavailableError) as caught:
+        asyncio.run(store.save(Snapshot(1)))
+    assert "secret" not in f"{store.name} {caught.value}"

@@ -1,0 +1,102 @@
+import asyncio
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given
+from hypothesis import strategies as st
+from PIL import Image
+from transformers import Idefics3ImageProcessorPil
+
+from support import tiny
+from support.pictures import file_bytes, noise, user
+from support.stages import Stages, largest_error
+from vlmesh.common.errors import BadInputError
+from vlmesh.models import open_model
+from vlmesh.models.idefics3 import Idefics3Vision
+from vlmesh.vision_encoder.decoding import decode
+from vlmesh.vision_encoder.encoder import Encoder
+from vlmesh.vision_encoder.towers import load_tower
+
+
+def make_encoder(folder):
+    checkpoint, model = open_model(str(folder))
+    tower = load_tower(checkpoint, model.vision, "float32", 2)
+    return Encoder(model.vision, tower, checkpoint.revision, 1 << 20, 10**8)
+
+
+def embed(encoder, picture, max_tiles=None):
+    async def run():
+        async with encoder.prepare(file_bytes(picture), max_tiles) as (key, layout):
+            embeddings = await encoder.embed(key)
+            assert len(embeddings) == layout.num_tokens
+            return key, embeddings
+
+    return asyncio.run(run())
+
+
+@given(st.integers(1, 400), st.integers(1, 400), st.sampled_from([64, 50, 16]))
+@example(400, 101, 64)
+@example(103, 400, 64)
+def test_the_layout_is_the_one_that_the_publishers_processor_cuts(width, height, longest_edge):
+    processor = Idefics3ImageProcessorPil(size={"longest_edge": longest_edge}, max_image_size={"longest_edge": 16})
+    cut = processor([[Image.new("RGB", (width, height))]], return_row_col_info=True, input_data_format="channels_first")
+    layout = Idefics3Vision(16, longest_edge, True, 4).layout(width, height, None)
+    assert (layout.rows, layout.columns) == (cut["rows"][0][0], cut["cols"][0][0])
+    assert layout.num_tiles == len(cut["pixel_values"][0])
+
+
+def test_a_tile_limit_coarsens_the_grid():
+    vision = Idefics3Vision(512, 2048, True, 64)
+    assert [vision.layout(1600, 1200, limit).num_tiles for limit in (None, 13, 12, 5, 4, 1)] == [13, 13, 10, 5, 1, 1]
+
+
+@pytest.mark.parametrize("backend", ["openvino", "torch"])
+@pytest.mark.parametrize(("detail", "max_tiles"), [("high", None), ("low", 1)])
+def test_logits_with_an_image(backend, detail, max_tiles, tiny_vlm, vlm_reference):
+    picture = noise(300, 200)
+    inputs = vlm_reference.inputs([user("look", picture, "what is this", detail=detail)])
+    with torch.inference_mode():
+        expected = vlm_reference.model(**inputs).logits[0].numpy()
+    tokens = inputs["input_ids"][0].tolist()
+    positions = [index for index, token in enumerate(tokens) if token == tiny.CONTROL.index("<image>")]
+    image = (embed(make_encoder(tiny_vlm), picture, max_tiles)[1], positions)
+    (ours,) = Stages(tiny_vlm, [backend] * 2, [2, 2]).logits([tokens], 17, image)
+    assert largest_error(ours, expected) < 1e-4
+
+
+@pytest.mark.parametrize("size", [(1, 1), (499, 1), (1, 499), (11, 3), (3, 3), (8, 10000)])
+def test_tiny_and_very_long_pictures_keep_their_colour(size, tiny_vlm):
+    encoder = make_encoder(tiny_vlm)
+    _, expected = embed(encoder, Image.new("RGB", (50, 50), "orange"), 1)
+    _, ours = embed(encoder, Image.new("RGB", size, "orange"))
+    np.testing.assert_allclose(ours[-64:], expected, atol=1e-5)
+
+
+def test_i12_another_model_revision_has_other_keys(tiny_vlm, tmp_path):
+    keys = [embed(make_encoder(folder), noise(30, 30))[0] for folder in (tiny_vlm, tiny.idefics3(tmp_path, seed=1))]
+    assert keys[0] != keys[1]
+
+
+def test_a_turned_picture_is_put_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    stored = file_bytes(noise(60, 30).transpose(Image.Transpose.ROTATE_90), exif=exif)
+    assert decode(stored, 10**6).tobytes() == noise(60, 30).tobytes()
+
+
+def test_transparency_becomes_white_and_16_bits_keep_their_levels():
+    assert decode(file_bytes(Image.new("RGBA", (2, 2))), 10**6).getpixel((0, 0)) == (255, 255, 255)
+    ramp = Image.fromarray(np.arange(65536, dtype=np.uint16).reshape(256, 256))
+    assert len(decode(file_bytes(ramp), 10**6).getcolors()) == 256
+
+
+@given(st.sampled_from(["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF"]), st.data())
+@pytest.mark.filterwarnings("ignore")
+def test_a_damaged_file_is_a_picture_or_a_clear_error(format, data):
+    damaged = bytearray(file_bytes(noise(24, 24), format))
+    damaged[data.draw(st.integers(0, min(len(damaged), 200) - 1))] = data.draw(st.integers(0, 255))
+    try:
+        assert decode(bytes(damaged[: data.draw(st.integers(0, 2 * len(damaged)))]), 10**6).mode == "RGB"
+    except BadInputError as error:
+        assert "the image" in str(error)
