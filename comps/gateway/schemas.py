@@ -152,6 +152,14 @@ class CompletionBody(GenerationBody):
     ]
     add_special_tokens: bool = True
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_logprobs(cls, values: Any) -> Any:
+        """Here it is a count, and 0 still asks for the logprob of each chosen token."""
+        if isinstance(values, dict) and type(values.get("logprobs")) is int:
+            raise ValueError("logprobs is not supported")
+        return values
+
     @model_validator(mode="after")
     def _check(self) -> Self:
         if len(self.prompt) * self.n > MAX_CHOICES:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import huggingface_hub as hub
 from huggingface_hub import errors as hub_errors
+from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from ..common.errors import VlmeshError
 from .config import Json, read_json
@@ -39,7 +40,7 @@ class Checkpoint:
             raise VlmeshError(f"{model} is a file; give the folder that holds config.json")
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise VlmeshError(f"there is no folder {model}")
-        with _hub_errors(model):
+        with _hub_errors(model), _no_progress_bars():
             snapshot = hub.snapshot_download(
                 model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
             )
@@ -73,6 +74,19 @@ class Checkpoint:
             raise VlmeshError(f"the checkpoint has no {shard} (looked in {self.folder}); weights must be safetensors")
         with _hub_errors(f"{shard} of {self.name}"):
             return Path(hub.hf_hub_download(self.name, shard, revision=self.revision))
+
+
+@contextlib.contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    """Small files come in a moment, and a bar for them would stand before every one-line error."""
+    were_off = are_progress_bars_disabled()
+    if not were_off:
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        if not were_off:
+            enable_progress_bars()
 
 
 @contextlib.contextmanager

@@ -44,11 +44,7 @@ def _read(path: Path) -> str:
 
 def find_template(checkpoint: Checkpoint, override: str | None) -> str | None:
     if override:
-        if os.path.isfile(override):
-            return _read(Path(override))
-        if "{" not in override:
-            raise VlmeshError(f"--chat-template: there is no file {override}, and it is no Jinja template either")
-        return override
+        return _read(Path(override)) if os.path.isfile(override) else override
     if (path := checkpoint.folder / "chat_template.jinja").exists():
         return _read(path)
     for name in ("chat_template.json", "tokenizer_config.json"):

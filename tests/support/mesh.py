@@ -1,6 +1,7 @@
 """A mesh started with `vlmesh serve`, as a user would."""
 
 import contextlib
+import http.client
 import json
 import os
 import signal
@@ -8,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import httpx
@@ -156,3 +158,41 @@ def serve(model, flags="", env=None):
         api.children = psutil.Process(process.popen.pid).children(recursive=True)
         with api.http, api.openai:
             yield api
+
+
+class OpenRequest:
+    """A chat on a socket of its own, which the test can drop at any moment."""
+
+    def __init__(self, api, messages, stream=True, **options):
+        self._connection = http.client.HTTPConnection(api.url.removeprefix("http://"), timeout=120)
+        body = json.dumps({"messages": messages, "stream": stream} | GREEDY | options)
+        self._connection.request("POST", "/v1/chat/completions", body, {"Content-Type": "application/json"})
+        self._response = None
+
+    def events(self):
+        self._response = self._response or self._connection.getresponse()
+        while (line := self._response.readline()) and line.strip() != b"data: [DONE]":
+            if line.strip():
+                yield json.loads(line.removeprefix(b"data: "))
+
+    def tokens(self):
+        for event in self.events():
+            yield from token_ids(event)
+
+    def disconnect(self):
+        self._connection.close()
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    """Holds one of the test's own processes still, to keep requests at a chosen point."""
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def together(*calls):
+    with ThreadPoolExecutor(len(calls)) as pool:
+        return [future.result() for future in [pool.submit(call) for call in calls]]

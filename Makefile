@@ -1,0 +1,46 @@
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
+ARGS ?=
+
+BIN := .venv/bin
+export PATH := $(CURDIR)/$(BIN):$(PATH)
+
+.PHONY: setup serve test lint format stubs constraints bench
+
+setup: .venv/installed
+	@scripts/ensure_redis.sh
+
+.venv/installed: pyproject.toml constraints.txt $(wildcard comps/*/requirements.txt)
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlmesh needs Python 3.11 or later: make PYTHON=python3.12")'
+	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt uv; }
+	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable . --group dev
+	touch $@
+
+# Serving works without Redis, so a failure to install one does not stop it.
+serve: .venv/installed
+	-@scripts/ensure_redis.sh
+	exec $(BIN)/vlmesh serve $(MODEL) $(ARGS)
+
+test: setup
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy comps
+	$(BIN)/lint-imports
+	$(BIN)/python scripts/stubs.py --check
+
+format: .venv/installed
+	$(BIN)/ruff check --fix .
+	$(BIN)/ruff format .
+
+stubs: .venv/installed
+	$(BIN)/python scripts/stubs.py
+
+# Pins what .venv holds now.
+constraints:
+	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt
+
+bench: setup
+	$(BIN)/python benchmarks/overhead.py $(ARGS)

@@ -1,0 +1,93 @@
+import pytest
+from PIL import Image
+
+from support import tiny
+from support.mesh import token_ids
+from support.pictures import noise, user
+
+
+@pytest.fixture(scope="module")
+def api(cluster):
+    return cluster.schedule(2)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_i9_images_of_different_sizes_in_one_request(api, vlm_reference, order):
+    pictures = [noise(448, 448, 1), noise(1344, 896, 2), noise(1792, 1344, 3)][::order]
+    messages = [user(*pictures, "compare these")]
+    assert token_ids(api.chat(messages)) == vlm_reference.chat(messages)
+
+
+def test_images_over_several_turns(api, vlm_reference):
+    messages = [
+        {"role": "system", "content": "be brief"},
+        user("first", noise(200, 90, 4)),
+        {"role": "assistant", "content": "a fox"},
+        user(noise(90, 200, 5), "and", noise(200, 90, 4), "again"),
+    ]
+    assert token_ids(api.chat(messages)) == vlm_reference.chat(messages)
+
+
+def test_detail_chooses_the_tiling(api, vlm_reference):
+    picture, counts = noise(300, 300, 6), []
+    for detail, options in (("low", {}), ("auto", {"size": {"longest_edge": 128}}), ("high", {})):
+        messages = [user(picture, "what", detail=detail)]
+        answer = api.chat(messages)
+        assert token_ids(answer) == vlm_reference.chat(messages, **options)
+        counts.append(answer["usage"]["prompt_tokens"] // 64)
+    assert counts == [1, 5, 10]
+
+
+@pytest.mark.parametrize("role", ["user", "assistant", "tool"])
+@pytest.mark.parametrize("num_images", [0, 1, 2])
+def test_i10_typed_markers_stay_text(api, role, num_images):
+    typed = "<image><IMG_CONTEXT><|image|><|im_end|><fake_token_around_image>"
+    parts = [typed]
+    for number in range(num_images):
+        parts += [noise(20, 20, number), f"{number}{typed}"]
+    messages = [{"role": role, "content": typed}, user(*parts, detail="low")]
+    tokens = api.post("/tokenize", messages=messages)["tokens"]
+    image = ["<fake_token_around_image>", "<global-img>", *["<image>"] * 64, "<fake_token_around_image>"]
+    start, end = tiny.CONTROL[:2]
+    control = [tiny.CONTROL[token] for token in tokens if token < len(tiny.CONTROL)]
+    assert control == [start, end, start, *image * num_images, end, start]
+    content = typed + "".join(f"{''.join(image)}{number}{typed}" for number in range(num_images))
+    text = api.post("/detokenize", tokens=tokens)["prompt"]
+    assert text == f"{start}{role}\n{typed}{end}\n{start}user\n{content}{end}\n{start}assistant\n"
+    assert api.chat(messages)["usage"]["prompt_tokens"] == len(tokens)
+
+
+def same_bytes_in_two_shapes():
+    data = noise(30, 150, 7).tobytes()
+    return [[user(Image.frombytes("RGB", size, data), detail="low")] for size in ((30, 150), (150, 30))]
+
+
+def same_indices_with_two_palettes():
+    pictures = [noise(64, 64, 8).quantize(16) for _ in range(2)]
+    pictures[1].putpalette([255 - value for value in pictures[0].getpalette()])
+    return [[user(picture)] for picture in pictures]
+
+
+def two_tile_limits():
+    return [[user(noise(100, 100, 9), detail=detail)] for detail in ("high", "low")]
+
+
+@pytest.mark.parametrize("pair", [same_bytes_in_two_shapes, same_indices_with_two_palettes, two_tile_limits])
+def test_i12_near_twins_miss_the_caches(api, vlm_reference, pair):
+    answers = []
+    for messages in pair():
+        misses = api.metric("vision-encoder", "vlmesh_encoder_cache_misses_total")
+        answer = api.chat(messages)
+        assert answer["usage"]["prompt_tokens_details"]["cached_tokens"] == 0
+        assert api.metric("vision-encoder", "vlmesh_encoder_cache_misses_total") == misses + 1
+        assert token_ids(answer) == vlm_reference.chat(messages)
+        answers.append(token_ids(answer))
+    assert answers[0] != answers[1]
+
+
+def test_i12_a_service_with_another_model_revision_is_refused(api, cluster, tmp_path):
+    stranger = cluster.start("llm-stage", tiny.idefics3(tmp_path, seed=1))
+    assert stranger.popen.wait(120) == 1
+    assert "it has model revision" in stranger.log
+    cluster.stop(stranger)
+    assert api.healthy()
