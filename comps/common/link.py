@@ -9,6 +9,8 @@ from ..v1 import stage_pb2, stage_pb2_grpc
 from . import rpc
 
 CONNECT_TIMEOUT_S = 10.0
+# If the stage has died, the scheduler hears of that first. It also paces new plans around a link that stays broken.
+REPORT_DELAY_S = 0.5
 
 
 class StageLink:
@@ -50,4 +52,5 @@ class StageLink:
                 reason = f"no connection within {CONNECT_TIMEOUT_S:.0f} s"
             except grpc.aio.AioRpcError as error:
                 reason = rpc.describe(error)
+            await asyncio.sleep(REPORT_DELAY_S)
             self._on_failure(f"cannot reach {self._address}: {reason}")

@@ -28,6 +28,7 @@ class Endpoint:
         self.member = new_member(role)
         self.server = rpc.new_server()
         self._health = health.aio.HealthServicer()
+        self._health_update: asyncio.Task[None] | None = None
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         listen(settings.host, settings.port).close()  # gRPC would not say why it cannot bind
         try:
@@ -44,13 +45,14 @@ class Endpoint:
         return self.member.state in (pb.STATE_SERVING, pb.STATE_STANDBY)
 
     async def start(self, state: pb.State) -> None:
-        await self.set_state(state)
+        self.set_state(state)
         await self.server.start()
 
-    async def set_state(self, state: pb.State) -> None:
+    def set_state(self, state: pb.State) -> None:
         self.member.state = state
         statuses = health_pb2.HealthCheckResponse
-        await self._health.set("", statuses.SERVING if self.ready() else statuses.NOT_SERVING)
+        status = statuses.SERVING if self.ready() else statuses.NOT_SERVING
+        self._health_update = asyncio.create_task(self._health.set("", status))
 
 
 async def run_together(*jobs: Coroutine[Any, Any, Any]) -> None:

@@ -55,6 +55,7 @@ class Stage(stage_pb2_grpc.StageServicer):
         self._images = ImageStore(loader.model.decoder.hidden_size, self.mesh.report)
         self._compute_thread = ThreadPoolExecutor(1, "compute")
         self._assignments: asyncio.Queue[pb.Assignment] = asyncio.Queue()
+        self._assignment: pb.Assignment | None = None
         self._post: _Post | None = None
         IMAGES.set_function(lambda: len(self._images))
 
@@ -68,42 +69,44 @@ class Stage(stage_pb2_grpc.StageServicer):
     async def follow_assignments(self) -> None:
         while True:
             assignment = await self._assignments.get()
-            if assignment.epoch == self._status.epoch:
+            if assignment is self._assignment:
                 await self._take_post(assignment)
-                self.mesh.announce()
 
     def _on_directive(self, directive: pb.Directive) -> None:
         kind, epoch = directive.WhichOneof("kind"), self._status.epoch
         if kind == "assignment" and directive.assignment.epoch > epoch:
-            self._leave_post()
-            self._endpoint.member.state = pb.STATE_LOADING
-            self._status.epoch = directive.assignment.epoch
-            self._assignments.put_nowait(directive.assignment)
+            self._accept(directive.assignment)
         elif kind == "prefetch" and directive.prefetch.epoch == epoch:
             self._images.prefetch(directive.prefetch)
         elif kind == "release" and directive.release.epoch == epoch:
             self._images.release(directive.release.key)
         self._status.num_images = len(self._images)
 
+    def _accept(self, assignment: pb.Assignment) -> None:
+        self._leave_post()
+        self._status.epoch = assignment.epoch
+        if assignment.HasField("layers"):
+            self._status.index = assignment.index
+            self._status.layers.CopyFrom(assignment.layers)
+            self._endpoint.set_state(pb.STATE_LOADING)
+            self._assignment = assignment
+            self._assignments.put_nowait(assignment)
+        self.mesh.announce()
+
     def _leave_post(self) -> None:
+        """Goes on standby. The loader keeps the layers, in case the next plan gives the same ones."""
         if self._post and self._post.link:
             self._post.link.close()
-        self._post = None
+        self._post = self._assignment = None
         self._images.clear()
-        self._status.last_step_received = self._status.last_step_finished = 0
+        self._status.ClearField("layers")
+        self._status.last_step_received = self._status.last_step_finished = self._status.num_images = 0
+        self._endpoint.set_state(pb.STATE_STANDBY)
 
     async def _take_post(self, assignment: pb.Assignment) -> None:
         status = self._status
-        if not assignment.HasField("layers"):
-            status.ClearField("layers")
-            await self._endpoint.set_state(pb.STATE_STANDBY)
-            return
-        status.index = assignment.index
-        status.layers.CopyFrom(assignment.layers)
-        await self._endpoint.set_state(pb.STATE_LOADING)
-        self.mesh.announce()
         runner = await asyncio.wrap_future(self._compute_thread.submit(self._loader.load, assignment))
-        if assignment.epoch != status.epoch:
+        if assignment is not self._assignment:
             return
         status.weight_bytes, status.num_blocks = runner.weight_bytes, runner.num_blocks
         status.kv_cache_bytes = runner.num_blocks * runner.block_bytes
@@ -113,8 +116,9 @@ class Stage(stage_pb2_grpc.StageServicer):
 
         link = StageLink(assignment.next_address, on_link_failure) if assignment.next_address else None
         self._post = _Post(assignment, runner, link)
-        if link is None or (await link.connected() and assignment.epoch == status.epoch):
-            await self._endpoint.set_state(pb.STATE_SERVING)
+        if link is None or (await link.connected() and assignment is self._assignment):
+            self._endpoint.set_state(pb.STATE_SERVING)
+            self.mesh.announce()
 
     async def _handle(self, step: stage_pb2.Step, hidden: Array | None) -> None:
         post, status = self._post, self._status

@@ -58,7 +58,7 @@ def test_c3_features_that_were_lost_are_recomputed(cramped, vlm_reference, fligh
     tiles, requests = api.metric("vision-encoder", TILES), []
     with frozen(api.members("llm-stage")[1]["pid"]):
         for messages in chats:
-            requests.append(OpenRequest(api, messages, max_tokens=300))
+            requests.append(OpenRequest(api, messages, max_tokens=270))
             wait_for(lambda: api.load()["num_running"] == len(requests), "the request to run")
         wait_for(lambda: api.metric("vision-encoder", TILES) == tiles + 2, "both images to be encoded")
         requests[0].disconnect()
@@ -68,7 +68,7 @@ def test_c3_features_that_were_lost_are_recomputed(cramped, vlm_reference, fligh
         wait_for(lambda: api.metric("vision-encoder", TILES) == tiles + 3, "the third image to be encoded")
         pusher.disconnect()
     for request, messages in zip(requests[1:], chats[1:], strict=True):
-        assert list(request.tokens()) == vlm_reference.chat(messages, 300)
+        assert list(request.tokens()) == vlm_reference.chat(messages, 270)
     assert api.load()["preemptions"] >= 1
     assert api.metric("vision-encoder", TILES) >= tiles + 4
     api.wait_until_idle()
