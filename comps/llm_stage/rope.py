@@ -14,7 +14,10 @@ class Rope:
     def __init__(self, spec: DecoderSpec) -> None:
         rope = spec.rope
         exponents = np.arange(0, spec.head_dim, 2, dtype=np.float32) / np.float32(spec.head_dim)
-        frequencies = 1 / (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
+        periods = (rope.theta ** exponents.astype(np.float64)).astype(np.float32)
+        if rope.scaling == "longrope":
+            periods *= np.array(rope.divisors, np.float32)
+        frequencies = 1 / periods
         if rope.scaling == "linear":
             frequencies /= rope.factor
         elif rope.scaling == "llama3":
@@ -22,8 +25,9 @@ class Rope:
             kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
             frequencies = (1 - kept) * frequencies / rope.factor + kept * frequencies
         self._frequencies = np.tile(frequencies, 2)
+        self._amplitude = np.float32(rope.amplitude)
 
     def __call__(self, positions: Array) -> tuple[Array, Array]:
         """Cosines and sines, each [tokens, head_dim]."""
         angles = positions.astype(np.float32)[:, None] * self._frequencies
-        return np.cos(angles), np.sin(angles)
+        return np.cos(angles) * self._amplitude, np.sin(angles) * self._amplitude

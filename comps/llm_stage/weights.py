@@ -1,25 +1,94 @@
-"""One stage's share of a checkpoint."""
+"""One stage's share of a checkpoint, or one rank's share of a stage."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from ..common.errors import VlmeshError
 from ..common.tensors import Array
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
+from ..models.spec import HEAD, DecoderSpec, Shape
 from ..models.tensor_files import TensorFiles, refuse_unexpected
+
+
+@dataclass(frozen=True)
+class _Slice:
+    """Rows and columns of one of our tensors, and where a stored tensor has them.
+
+    The stored rows come in groups of `stride`. Each holds `run` of the tensor's rows, from `offset` on.
+    """
+
+    stored: str
+    rows: range
+    columns: range | None
+    run: int
+    offset: int
+    stride: int
+
+    def runs(self) -> Iterator[tuple[int, int]]:
+        """The first stored row and the length of each stretch of rows."""
+        row = self.rows.start
+        while row < self.rows.stop:
+            group, within = divmod(row, self.run)
+            length = min(self.run - within, self.rows.stop - row)
+            yield group * self.stride + self.offset + within, length
+            row += length
+
+
+def _rank_share(spec: DecoderSpec, name: str, shape: Shape, rank: int, num_ranks: int) -> tuple[range, range | None]:
+    """The rows that a rank holds, and of a matrix the columns."""
+
+    def share(size: int) -> range:
+        return range(size * rank // num_ranks, size * (rank + 1) // num_ranks)
+
+    module = name.split(".")[-2]
+    rows, columns = range(shape[0]), range(shape[1]) if len(shape) > 1 else None
+    if module in ("k", "v") and num_ranks > spec.num_kv_heads:
+        head = rank * spec.num_kv_heads // num_ranks
+        rows = range(head * spec.head_dim, (head + 1) * spec.head_dim)
+    elif module in ("q", "k", "v", "gate", "up") or name == HEAD:
+        rows = share(shape[0])
+    elif module in ("out", "down") and columns:
+        columns = share(shape[1])
+    return rows, columns
+
+
+def _stored_rows(model: Model, name: str, num_rows: int) -> tuple[int, int, int]:
+    """The number of groups in the stored tensor, this tensor's offset in each, and their length."""
+    module = name.split(".")[-2]
+    for fusion in model.fusions:
+        if module in fusion.modules:
+            shapes = model.decoder.layer_shapes()
+            runs = [shapes[f"{member}.weight"][0] // fusion.num_groups for member in fusion.modules]
+            return fusion.num_groups, sum(runs[: fusion.modules.index(module)]), sum(runs)
+    return 1, 0, num_rows
 
 
 class StageWeights:
     """Checks every tensor of the stage when made, so a broken checkpoint fails before anything is loaded.
 
     Tensors are read on demand and not kept. One that belongs to another stage cannot be read at all.
+
+    Among several ranks, each gets its rows of q, k, v, gate, up and the head, and its columns of out and down.
+    Ranks that outnumber the KV heads get the one that their queries use. All else comes whole, the biases of
+    out and down too.
     """
 
-    def __init__(self, checkpoint: Checkpoint, model: Model, layers: range) -> None:
-        self._files = TensorFiles(checkpoint)
+    def __init__(self, checkpoint: Checkpoint, model: Model, layers: range, rank: int = 0, num_ranks: int = 1) -> None:
         spec = model.decoder
+        if num_ranks not in (sizes := spec.tensor_parallel_sizes()):
+            raise VlmeshError(f"{num_ranks} ranks cannot share this model's heads; {', '.join(map(str, sizes))} can")
+        self._files = TensorFiles(checkpoint)
+        self._slices: dict[str, _Slice] = {}
+        for name, shape in spec.tensors(layers):
+            num_groups, offset, stride = _stored_rows(model, name, shape[0])
+            stored = self._files.find(model.stored_names(name), (num_groups * stride, *shape[1:]))
+            rows, columns = _rank_share(spec, name, shape, rank, num_ranks)
+            self._slices[name] = _Slice(stored, rows, columns, shape[0] // num_groups, offset, stride)
         known = {stored for name, _ in spec.tensors(range(spec.num_layers)) for stored in model.stored_names(name)}
         vision = model.vision.tensor_prefixes if model.vision else ()
-        self._stored = {name: self._files.find(model.stored_names(name), shape) for name, shape in spec.tensors(layers)}
         refuse_unexpected(
             name
             for name in self._files.names()
@@ -27,16 +96,35 @@ class StageWeights:
         )
 
     def __contains__(self, name: str) -> bool:
-        return name in self._stored
+        return name in self._slices
+
+    def shape(self, name: str) -> Shape:
+        """Of what `read` would give."""
+        piece = self._slices[name]
+        return (len(piece.rows),) if piece.columns is None else (len(piece.rows), len(piece.columns))
 
     def read(self, *names: str) -> Array:
         """The tensors as stored. Several are joined along the first axis, for one matrix product in place of many."""
-        tensors = [self._files.read(self._stored[name]) for name in names]
-        if len({tensor.dtype for tensor in tensors}) > 1:
-            tensors = [tensor.astype(np.float32) for tensor in tensors]
-        return tensors[0] if len(tensors) == 1 else np.concatenate(tensors)
+        return self._read([self._slices[name] for name in names])
+
+    def read_rows(self, name: str, rows: range) -> Array:
+        """`read(name)[rows.start : rows.stop]`, without reading the other rows."""
+        piece = self._slices[name]
+        return self._read([replace(piece, rows=piece.rows[rows.start : rows.stop])])
 
     def read_linear(self, layer: int, *modules: str) -> tuple[Array, Array | None]:
         """The weight and bias of one or more of a layer's projections, fused."""
         weights, biases = ([f"layers.{layer}.{module}.{kind}" for module in modules] for kind in ("weight", "bias"))
         return self.read(*weights), self.read(*biases) if biases[0] in self else None
+
+    def _read(self, pieces: list[_Slice]) -> Array:
+        dtypes = {self._files.dtype(piece.stored) for piece in pieces}
+        width = () if pieces[0].columns is None else (len(pieces[0].columns),)
+        result = np.empty((sum(len(p.rows) for p in pieces), *width), dtypes.pop() if len(dtypes) == 1 else np.float32)
+        done = 0
+        for piece in pieces:
+            first_column = piece.columns.start if piece.columns else 0
+            for first_row, length in piece.runs():
+                self._files.read_into(result[done : done + length], piece.stored, first_row, first_column)
+                done += length
+        return result

@@ -6,12 +6,22 @@ from collections.abc import Callable
 from pydantic import BaseModel, NonNegativeInt
 
 from ..common.errors import VlmeshError
-from . import idefics3, llama
+from . import idefics3, internvl, internvl_hf
 from .checkpoint import Checkpoint
 from .config import Json, parse
+from .decoders import DECODERS, read_text_model
 from .family import Model
+from .tokenizer_files import check_tokenizer_files
 
-FAMILIES: dict[str, Callable[[Checkpoint, Json], Model]] = {"idefics3": idefics3.read, "llama": llama.read}
+__all__ = ["FAMILIES", "check_tokenizer_files", "open_model", "read_model"]
+
+FAMILIES: dict[str, Callable[[Checkpoint, Json], Model]] = {
+    **dict.fromkeys(DECODERS, read_text_model),
+    "idefics3": idefics3.read,
+    "internvl": internvl_hf.read,
+    "internvl_chat": internvl.read,
+}
+_DECODER_KEYS = ("text_config", "llm_config")
 
 
 class _Stops(BaseModel):
@@ -23,9 +33,7 @@ def read_model(checkpoint: Checkpoint) -> Model:
     model_type = str(config.get("model_type"))
     if model_type not in FAMILIES:
         raise VlmeshError(f"model type {model_type!r} is not supported; these are: {', '.join(sorted(FAMILIES))}")
-    if quantization := config.get("quantization_config"):
-        method = quantization.get("quant_method", "pre-quantised") if isinstance(quantization, dict) else quantization
-        raise VlmeshError(f"{method} checkpoints are not supported; use the original weights with --quantization int8")
+    _refuse_quantised(config)
     model = FAMILIES[model_type](checkpoint, config)
     return dataclasses.replace(model, stop_token_ids=model.stop_token_ids + _configured_stops(checkpoint, config))
 
@@ -35,11 +43,24 @@ def open_model(name: str, revision: str | None = None) -> tuple[Checkpoint, Mode
     return checkpoint, read_model(checkpoint)
 
 
+def _sections(config: Json) -> list[Json]:
+    return [config, *(config[key] for key in _DECODER_KEYS if isinstance(config.get(key), dict))]
+
+
+def _refuse_quantised(config: Json) -> None:
+    for section in _sections(config):
+        if settings := section.get("quantization_config"):
+            method = settings.get("quant_method", "pre-quantised") if isinstance(settings, dict) else settings
+            name = f"{method.upper()} (quant_method {method})" if method in ("awq", "gptq") else method
+            raise VlmeshError(
+                f"{name} checkpoints are not supported; use the original weights with --quantization int8"
+            )
+
+
 def _configured_stops(checkpoint: Checkpoint, config: Json) -> tuple[int, ...]:
     sources = [
         ("generation_config.json", checkpoint.optional_json("generation_config.json")),
-        ("config.json", config),
-        ("config.json", config.get("text_config") or {}),
+        *(("config.json", section) for section in _sections(config)),
     ]
     for where, values in sources:
         if (stops := parse(_Stops, values, where).eos_token_id) is not None:

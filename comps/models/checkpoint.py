@@ -52,6 +52,11 @@ class Checkpoint:
     def optional_json(self, name: str) -> Json:
         return self.json(name) if (self.folder / name).exists() else {}
 
+    def image_processor_config(self) -> Json:
+        """Empty if the checkpoint has none."""
+        nested: Json | None = self.optional_json("processor_config.json").get("image_processor")
+        return nested or self.optional_json("preprocessor_config.json")
+
     @functools.cached_property
     def weight_index(self) -> dict[str, str] | None:
         """The shard of each tensor, or None if the weights are one file."""

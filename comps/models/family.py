@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from ..v1.sequence_pb2 import TileLayout
+from .chat_format import ChatFormat
 from .spec import DecoderSpec
 
 
@@ -23,6 +24,15 @@ class Vision(ABC):
     placeholder: str
     """The token whose embedding an image row replaces."""
 
+    frame_tokens: tuple[str, ...] = ()
+    """Other tokens that `expand` writes, if a tokenizer might lack them or not mark them as special."""
+
+    num_parameters: int
+    """Of the tower's layers that run, and of the projector."""
+
+    activation_values: int
+    """An upper estimate of the values that are live at once while one tile is encoded."""
+
     @abstractmethod
     def layout(self, width: int, height: int, max_tiles: int | None) -> TileLayout:
         """The publisher's tiling of an upright image, coarsened until it has at most `max_tiles` tiles.
@@ -36,6 +46,17 @@ class Vision(ABC):
 
 
 @dataclass(frozen=True)
+class Fusion:
+    """Projections of a layer that are stored as one tensor.
+
+    Its rows come in equal groups, and each group holds the next share of every module, in this order.
+    """
+
+    modules: tuple[str, ...]
+    num_groups: int = 1
+
+
+@dataclass(frozen=True)
 class Model:
     """A checkpoint in our terms."""
 
@@ -45,3 +66,21 @@ class Model:
 
     stop_token_ids: tuple[int, ...] = ()
     vision: Vision | None = None
+    fusions: tuple[Fusion, ...] = ()
+    chat_format: ChatFormat | None = None
+    """Takes the place of the checkpoint's chat template."""
+
+    prefers_sentencepiece: bool = False
+    """Whether tokenizer.model overrules a tokenizer.json that lies beside it."""
+
+    @property
+    def required_tokens(self) -> tuple[str, ...]:
+        """Control tokens without which no prompt can be written."""
+        images = (self.vision.placeholder, *self.vision.frame_tokens) if self.vision else ()
+        return images + (self.chat_format.tokens if self.chat_format else ())
+
+    @property
+    def reserved_strings(self) -> tuple[str, ...]:
+        """What has a meaning in a prompt, be it a token or not, and so must stay text when a user types it."""
+        marker = (self.vision.marker,) if self.vision else ()
+        return self.required_tokens + marker + (self.chat_format.stop_tokens if self.chat_format else ())

@@ -10,8 +10,11 @@ from . import llama
 from .checkpoint import Checkpoint
 from .config import Json, parse
 from .family import Model, Vision
+from .names import Placement
+from .vit import VitShape
 
 _BORDER = "<fake_token_around_image>"
+_DEFAULT_TILES_ALONG = 4
 _LARGEST_EDGE = 4096  # the publisher's processor never scales an image beyond this
 
 
@@ -26,6 +29,11 @@ class _Preprocessor(BaseModel):
 
 
 class _Tower(BaseModel):
+    hidden_size: PositiveInt = 1152
+    intermediate_size: PositiveInt = 3072
+    num_hidden_layers: PositiveInt = 12
+    num_attention_heads: PositiveInt = 16
+    image_size: PositiveInt = 224
     patch_size: PositiveInt = 32
 
 
@@ -86,8 +94,19 @@ class Idefics3Vision(Vision):
 
 
 def preprocessor_config(checkpoint: Checkpoint) -> Json:
-    nested: Json | None = checkpoint.optional_json("processor_config.json").get("image_processor")
-    return nested or checkpoint.json("preprocessor_config.json")
+    """Without a file for it, that of the published models with the tower's own tile size."""
+    if stored := checkpoint.image_processor_config():
+        return stored
+    tile_size = parse(_Config, checkpoint.json("config.json"), "config.json").vision_config.image_size
+    return {"size": {"longest_edge": _DEFAULT_TILES_ALONG * tile_size}, "max_image_size": {"longest_edge": tile_size}}
+
+
+def _num_parameters(config: _Config, vit: VitShape, decoder_size: int) -> int:
+    width = vit.hidden_size
+    positions = (config.vision_config.image_size // vit.patch_size) ** 2 * width
+    layer = vit.layer_parameters + 7 * width  # the biases of Q, K and V, and two norms
+    connector = width * config.scale_factor**2 * decoder_size
+    return vit.patch_parameters + positions + vit.num_layers * layer + 2 * width + connector
 
 
 def read(checkpoint: Checkpoint, values: Json) -> Model:
@@ -97,8 +116,12 @@ def read(checkpoint: Checkpoint, values: Json) -> Model:
     images = parse(_Preprocessor, preprocessor_config(checkpoint), "preprocessor_config.json")
     tile_size = images.max_image_size.longest_edge
     tokens_per_tile = (tile_size // config.vision_config.patch_size // config.scale_factor) ** 2
-    return Model(
-        llama.decoder_spec(config.text_config),
-        llama.stored_names("model.text_model.", config.tie_word_embeddings),
-        vision=Idefics3Vision(tile_size, images.size.longest_edge, images.do_image_splitting, tokens_per_tile),
+    decoder, tower = llama.decoder_spec(config.text_config), config.vision_config
+    vit = VitShape(
+        tower.num_hidden_layers, tower.hidden_size, tower.intermediate_size, tower.num_attention_heads, tower.patch_size
     )
+    vision = Idefics3Vision(tile_size, images.size.longest_edge, images.do_image_splitting, tokens_per_tile)
+    vision.num_parameters = _num_parameters(config, vit, decoder.hidden_size)
+    vision.activation_values = vit.activation_values(tile_size) + tokens_per_tile * decoder.hidden_size
+    placement = Placement(("model.text_model.",), ("",), config.tie_word_embeddings)
+    return Model(decoder, llama.NAMES.under(placement), vision=vision)

@@ -1,15 +1,15 @@
 """The Llama family: Llama 2 and 3, SmolLM2, TinyLlama, and the decoders inside many vision models."""
 
-from collections.abc import Callable
 from typing import Any, Literal
 
-from pydantic import AliasChoices, BaseModel, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from ..common.errors import VlmeshError
-from .checkpoint import Checkpoint
 from .config import Json, parse
 from .family import Model
-from .spec import EMBEDDING, FINAL_NORM, HEAD, DecoderSpec, RopeSpec
+from .names import Names, Placement
+from .rope_config import rope_spec
+from .spec import DecoderSpec
 
 _ACTIVATIONS: dict[str, Literal["silu", "gelu", "gelu_tanh"]] = {
     "silu": "silu",
@@ -29,15 +29,7 @@ _MODULES = {
     "up": "mlp.up_proj",
     "down": "mlp.down_proj",
 }
-
-
-class _Rope(BaseModel):
-    kind: str = Field("default", validation_alias=AliasChoices("rope_type", "type"))
-    rope_theta: PositiveFloat | None = None
-    factor: PositiveFloat = 1.0
-    low_freq_factor: PositiveFloat = 1.0
-    high_freq_factor: PositiveFloat = 4.0
-    original_max_position_embeddings: PositiveInt | None = None
+NAMES = Names("embed_tokens", "lm_head", _MODULES)
 
 
 class _Config(BaseModel):
@@ -55,23 +47,6 @@ class _Config(BaseModel):
     hidden_act: str = "silu"
     attention_bias: bool = False
     mlp_bias: bool = False
-    rope_theta: PositiveFloat = 10000.0
-    rope_scaling: _Rope | None = None
-    rope_parameters: _Rope | None = None
-
-
-def _rope_spec(config: _Config) -> RopeSpec:
-    rope = config.rope_scaling or config.rope_parameters or _Rope()
-    theta = rope.rope_theta or config.rope_theta
-    # Dynamic scaling changes nothing up to max_position_embeddings, and no sequence may be longer.
-    if rope.kind in ("default", "dynamic"):
-        return RopeSpec(theta)
-    if rope.kind == "linear":
-        return RopeSpec(theta, "linear", rope.factor)
-    if rope.kind == "llama3":
-        original = rope.original_max_position_embeddings or config.max_position_embeddings
-        return RopeSpec(theta, "llama3", rope.factor, rope.low_freq_factor, rope.high_freq_factor, original)
-    raise VlmeshError(f"config.json: rope scaling {rope.kind!r} is not supported")
 
 
 def decoder_spec(values: Any) -> DecoderSpec:
@@ -81,17 +56,18 @@ def decoder_spec(values: Any) -> DecoderSpec:
         raise VlmeshError(f"config.json: {num_kv_heads} KV heads do not divide {config.num_attention_heads} heads")
     if config.hidden_act not in _ACTIVATIONS:
         raise VlmeshError(f"config.json: activation {config.hidden_act!r} is not supported")
+    head_dim = config.head_dim or config.hidden_size // config.num_attention_heads
     return DecoderSpec(
         num_layers=config.num_hidden_layers,
         hidden_size=config.hidden_size,
         mlp_size=config.intermediate_size,
         num_heads=config.num_attention_heads,
         num_kv_heads=num_kv_heads,
-        head_dim=config.head_dim or config.hidden_size // config.num_attention_heads,
+        head_dim=head_dim,
         vocab_size=config.vocab_size,
         max_positions=config.max_position_embeddings,
         norm_eps=config.rms_norm_eps,
-        rope=_rope_spec(config),
+        rope=rope_spec(values, head_dim, config.max_position_embeddings),
         activation=_ACTIVATIONS[config.hidden_act],
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
@@ -99,22 +75,5 @@ def decoder_spec(values: Any) -> DecoderSpec:
     )
 
 
-def stored_names(prefix: str, tied: bool) -> Callable[[str], tuple[str, ...]]:
-    embedding, head = f"{prefix}embed_tokens.weight", "lm_head.weight"
-    outer = {
-        EMBEDDING: (embedding, head) if tied else (embedding,),
-        HEAD: (head, embedding) if tied else (head,),
-        FINAL_NORM: (f"{prefix}norm.weight",),
-    }
-
-    def names(name: str) -> tuple[str, ...]:
-        if name in outer:
-            return outer[name]
-        _, layer, module, kind = name.split(".")
-        return (f"{prefix}layers.{layer}.{_MODULES[module]}.{kind}",)
-
-    return names
-
-
-def read(checkpoint: Checkpoint, config: Json) -> Model:
-    return Model(decoder_spec(config), stored_names("model.", tied=bool(config.get("tie_word_embeddings"))))
+def decoder(config: Json, placement: Placement) -> Model:
+    return Model(decoder_spec(config), NAMES.under(placement))

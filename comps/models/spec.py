@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 Shape = tuple[int, ...]
@@ -17,11 +17,18 @@ class RopeSpec:
     """Rotary positions over the whole head; element i pairs with element i + head_dim / 2."""
 
     theta: float
-    scaling: Literal["none", "linear", "llama3"] = "none"
+    scaling: Literal["none", "linear", "llama3", "longrope"] = "none"
     factor: float = 1.0
     low_freq_factor: float = 1.0
     high_freq_factor: float = 4.0
     original_max_positions: int = 0
+    divisors: tuple[float, ...] = ()
+    """Longrope's factors in effect, one for each frequency. `DecoderSpec.for_context` picks them."""
+
+    short_factors: tuple[float, ...] = ()
+    long_factors: tuple[float, ...] = ()
+    amplitude: float = 1.0
+    """Multiplies cosines and sines."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +49,23 @@ class DecoderSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+
+    def for_context(self, max_model_len: int) -> "DecoderSpec":
+        """Settles longrope's factors for all sequences, since a switch in mid-sequence would leave stale keys."""
+        rope = self.rope
+        if rope.scaling != "longrope":
+            return self
+        divisors = rope.long_factors if max_model_len > rope.original_max_positions else rope.short_factors
+        return replace(self, rope=replace(rope, divisors=divisors))
+
+    def tensor_parallel_sizes(self) -> list[int]:
+        """Those that give each rank whole query heads, and either whole KV heads or a copy of one."""
+        heads, kv_heads = self.num_heads, self.num_kv_heads
+        return [n for n in range(1, heads + 1) if heads % n == 0 and (kv_heads % n == 0 or n % kv_heads == 0)]
+
+    def for_rank(self, num_ranks: int) -> "DecoderSpec":
+        """With the heads of one rank. The MLP width and the vocabulary stay whole: ranks' shares of them may differ."""
+        return replace(self, num_heads=self.num_heads // num_ranks, num_kv_heads=max(self.num_kv_heads // num_ranks, 1))
 
     def layer_shapes(self) -> dict[str, Shape]:
         """One layer's tensors by our names. Linear weights are [out, in]."""

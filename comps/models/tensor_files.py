@@ -1,17 +1,20 @@
 """Reads single tensors from a checkpoint's safetensors files. Only the encoder and the stages import this."""
 
 import contextlib
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from ..common.errors import VlmeshError
-from ..common.tensors import Array  # the import also teaches numpy bfloat16
+from ..common.tensors import BFLOAT16, Array  # the import also teaches numpy bfloat16
 from .checkpoint import SINGLE_FILE, Checkpoint
 from .spec import Shape
 
-_FLOAT_TYPES = ("F32", "F16", "BF16")
+_FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+_BLOCK_BYTES = 16 << 20
 
 
 class TensorFiles:
@@ -36,11 +39,30 @@ class TensorFiles:
                 return name
         raise VlmeshError(f"tensor {candidates[0]} is missing from {self._checkpoint.name}")
 
-    def read(self, name: str) -> Array:
-        # Opened anew for each tensor: pages of a mapped file count as ours for as long as it is open.
-        with self._open(self._shard_of[name]) as file:
-            tensor: Array = file.get_tensor(name)
+    def dtype(self, name: str) -> np.dtype[Any]:
+        return _FLOAT_TYPES[self._header(self._shard_of[name])[name][1]]
+
+    def read(self, name: str, rows: range | None = None) -> Array:
+        shape = self._shape(name)
+        rows = range(shape[0]) if rows is None else rows
+        tensor = np.empty((len(rows), *shape[1:]), self.dtype(name))
+        self.read_into(tensor, name, rows.start)
         return tensor
+
+    def read_into(self, target: Array, name: str, first_row: int, first_column: int = 0) -> None:
+        """Fills the target with the part of the tensor that starts at this row and column."""
+        row_bytes = math.prod(self._shape(name)[1:]) * self.dtype(name).itemsize
+        columns = [slice(first_column, first_column + width) for width in target.shape[1:2]]
+        step = max(_BLOCK_BYTES // row_bytes, 1)
+        for start in range(0, len(target), step):
+            block = target[start : start + step]
+            rows = slice(first_row + start, first_row + start + len(block))
+            # Opened anew for each block: pages of a mapped file count as ours for as long as it is open.
+            with self._open(self._shard_of[name]) as file:
+                block[...] = file.get_slice(name)[rows, *columns]
+
+    def _shape(self, name: str) -> Shape:
+        return self._header(self._shard_of[name])[name][0]
 
     def _header(self, shard: str) -> dict[str, tuple[Shape, str]]:
         if shard not in self._headers:

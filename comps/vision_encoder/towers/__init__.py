@@ -1,13 +1,19 @@
 """Vision towers, one file per kind. They are transformers' classes, filled with a checkpoint's tensors by name."""
 
+import torch
+
 from ...common.settings import DTypeName
 from ...models.checkpoint import Checkpoint
 from ...models.family import Vision
 from .base import Tower, configure_torch
 from .idefics3 import Idefics3Tower
+from .internvl import InternVLTower
 
-_TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3Tower}
+_TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3Tower, "internvl": InternVLTower}
 
 
-def load_tower(checkpoint: Checkpoint, vision: Vision, dtype: DTypeName, num_threads: int) -> Tower:
-    return _TOWERS[vision.tower](checkpoint, vision, configure_torch(dtype, num_threads))
+def load_tower(
+    checkpoint: Checkpoint, vision: Vision, dtype: DTypeName, num_threads: int, device: str = "cpu"
+) -> Tower:
+    place = torch.device(device)
+    return _TOWERS[vision.tower](checkpoint, vision, configure_torch(dtype, num_threads, place), place)

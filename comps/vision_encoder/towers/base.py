@@ -1,31 +1,58 @@
 """What the encoder asks of a tower, and what towers share."""
 
+import logging
 from abc import ABC, abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from PIL.Image import Image
 
 from ...common import host
+from ...common.errors import VlmeshError
 from ...common.settings import DTypeName
-from ...common.tensors import Array
+from ...common.tensors import BFLOAT16, Array
 from ...models.checkpoint import Checkpoint
 from ...models.family import Vision
 from ...models.tensor_files import TensorFiles, refuse_unexpected
 from ...v1.sequence_pb2 import TileLayout
 
+log = logging.getLogger(__name__)
 
-def configure_torch(dtype: DTypeName, num_threads: int) -> torch.dtype:
-    """Picks the arithmetic by the CPU, whatever the weights are stored in."""
+
+def configure_torch(dtype: DTypeName, num_threads: int, device: torch.device) -> torch.dtype:
+    """Picks the arithmetic by the device, whatever the weights are stored in."""
     torch.set_num_threads(num_threads)
-    return torch.bfloat16 if dtype != "float32" and host.has_fast_bfloat16() else torch.float32
+    if device.type != "cuda":
+        return torch.bfloat16 if dtype != "float32" and host.has_fast_bfloat16() else torch.float32
+    if (device.index or 0) >= torch.cuda.device_count():
+        raise VlmeshError(f"there is no device {device}; torch sees {torch.cuda.device_count()} CUDA devices")
+    if dtype == "float32":
+        torch.backends.cudnn.allow_tf32 = False  # else the patch convolution keeps only 10 bits
+        return torch.float32
+    if dtype == "float16":
+        return torch.float16
+    with torch.cuda.device(device):
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return torch.bfloat16
+    log.warning("%s has no bfloat16, so the vision tower runs in float16", torch.cuda.get_device_name(device))
+    return torch.float16
+
+
+class Source(NamedTuple):
+    """A stored tensor by the names that it may have, or one of its equal blocks of rows."""
+
+    names: tuple[str, ...]
+    part: int = 0
+    num_parts: int = 1
 
 
 class Tower(ABC):
     """The tower and its projector. One thread at a time may call it."""
 
-    def __init__(self, checkpoint: Checkpoint, vision: Vision, dtype: torch.dtype) -> None:
+    def __init__(self, checkpoint: Checkpoint, vision: Vision, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
+        self.device = device
         self._files = TensorFiles(checkpoint)
         self._prefixes = vision.tensor_prefixes
 
@@ -40,17 +67,32 @@ class Tower(ABC):
     def encode(self, tile: Array) -> Array:
         """One tile's rows. Tiles go one by one, so an image's embeddings never depend on what else is encoded."""
         with torch.inference_mode():
-            return self._forward(torch.from_numpy(tile)[None].to(self.dtype))[0].float().numpy()
+            return self._forward(torch.from_numpy(tile)[None].to(self.device, self.dtype))[0].float().cpu().numpy()
 
-    def _fill(self, modules: dict[str, torch.nn.Module]) -> None:
-        """Gives modules made on the meta device the tensors stored under their prefixes."""
+    def _fill(self, modules: dict[str, torch.nn.Module], unused: tuple[str, ...] = ()) -> None:
+        """Gives modules made on the meta device the tensors stored under their prefixes, one tensor at a time.
+
+        Tensors whose names start with one of `unused` may be stored too, and are not read.
+        """
         unread = {name for name in self._files.names() if name.startswith(self._prefixes)}
         for prefix, module in modules.items():
             state = {}
             for name, blank in module.state_dict().items():
-                stored = self._files.find((prefix + name,), tuple(blank.shape))
-                state[name] = torch.from_numpy(self._files.read(stored).astype(np.float32)).to(self.dtype)
+                source, (height, *rest) = self._source(prefix + name), blank.shape
+                stored = self._files.find(source.names, (source.num_parts * height, *rest))
+                values = self._files.read(stored, range(source.part * height, (source.part + 1) * height))
+                state[name] = _to_torch(values).to(self.device, self.dtype)
                 unread.discard(stored)
             module.load_state_dict(state, assign=True)
             module.eval()
-        refuse_unexpected(unread)
+        refuse_unexpected(name for name in unread if not name.startswith(unused))
+
+    def _source(self, name: str) -> Source:
+        """Where the checkpoint keeps the tensor that transformers calls so."""
+        return Source((name,))
+
+
+def _to_torch(values: Array) -> torch.Tensor:
+    if values.dtype == BFLOAT16:
+        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(values)

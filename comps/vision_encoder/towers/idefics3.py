@@ -14,8 +14,10 @@ from .base import Tower
 
 
 class Idefics3Tower(Tower):
-    def __init__(self, checkpoint: Checkpoint, vision: Idefics3Vision, dtype: torch.dtype) -> None:
-        super().__init__(checkpoint, vision, dtype)
+    def __init__(
+        self, checkpoint: Checkpoint, vision: Idefics3Vision, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(checkpoint, vision, dtype, device)
         self._vision = vision
         self._processor = Idefics3ImageProcessorPil.from_dict(preprocessor_config(checkpoint))
         config = Idefics3Config.from_dict(checkpoint.json("config.json"))

@@ -1,0 +1,33 @@
+"""A chat format that a family defines itself, where the checkpoint's template is not what it was trained on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    """A header, the text and a separator for each turn. The tokenizer adds its BOS, if it has one."""
+
+    header: str
+    """With {role} in it."""
+
+    separator: str
+    image: str
+    system_message: str
+    """Opens a chat that does not start with a system message of its own."""
+
+    tokens: tuple[str, ...]
+    """The control tokens in headers and separators."""
+
+    stop_tokens: tuple[str, ...]
+
+    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
+        """Takes messages as a vision model's template does, each with a list of parts."""
+        turns = [
+            (m["role"], "".join(self.image if part["type"] == "image" else part["text"] for part in m["content"]))
+            for m in messages
+        ]
+        if not turns or turns[0][0] != "system":
+            turns.insert(0, ("system", self.system_message))
+        text = "".join(self.header.format(role=role) + content + self.separator for role, content in turns)
+        return text + self.header.format(role="assistant") if add_generation_prompt else text

@@ -1,0 +1,42 @@
+"""From our names for a decoder's tensors to a checkpoint's."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from .spec import EMBEDDING, FINAL_NORM, HEAD
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where a checkpoint keeps its decoder: the prefixes that its body and its head may have, best first."""
+
+    body: tuple[str, ...]
+    head: tuple[str, ...]
+    tied: bool
+    """Whether the embedding may stand in for the head. A stored head is used even so."""
+
+
+@dataclass(frozen=True)
+class Names:
+    """What a family calls its modules. Those that it fuses share a name."""
+
+    embedding: str
+    head: str
+    layer_modules: Mapping[str, str]
+
+    def under(self, placement: Placement) -> Callable[[str], tuple[str, ...]]:
+        embedding = tuple(f"{prefix}{self.embedding}.weight" for prefix in placement.body)
+        head = tuple(f"{prefix}{self.head}.weight" for prefix in placement.head)
+        outer = {
+            EMBEDDING: embedding + head if placement.tied else embedding,
+            HEAD: head + embedding if placement.tied else head,
+            FINAL_NORM: tuple(f"{prefix}norm.weight" for prefix in placement.body),
+        }
+
+        def names(name: str) -> tuple[str, ...]:
+            if name in outer:
+                return outer[name]
+            _, layer, module, kind = name.split(".")
+            return tuple(f"{prefix}layers.{layer}.{self.layer_modules[module]}.{kind}" for prefix in placement.body)
+
+        return names

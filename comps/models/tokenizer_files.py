@@ -1,0 +1,132 @@
+"""Finds a checkpoint's tokenizer files, and checks them as far as that needs no tokenizer library."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+from google.protobuf.empty_pb2 import Empty
+from google.protobuf.message import DecodeError
+from google.protobuf.unknown_fields import UnknownFieldSet
+from pydantic import BaseModel, NonNegativeInt, RootModel
+
+from ..common.errors import VlmeshError
+from .checkpoint import Checkpoint
+from .config import parse, read_json
+from .family import Model
+
+TOKENIZER_JSON = "tokenizer.json"
+SENTENCEPIECE = "tokenizer.model"
+VOCAB, MERGES = "vocab.json", "merges.txt"
+CONFIG, ADDED = "tokenizer_config.json", "added_tokens.json"
+
+_LFS_POINTER = b"version https://git-lfs"
+_NORMALIZER_FIELD = 3
+
+
+class ListedToken(BaseModel):
+    """A token that is cut out of a text before the rest is encoded."""
+
+    content: str
+    special: bool = False
+    lstrip: bool = False
+    rstrip: bool = False
+
+
+class TokenizerConfig(BaseModel):
+    added_tokens_decoder: dict[NonNegativeInt, ListedToken] = {}
+    add_bos_token: bool | None = None
+    add_eos_token: bool | None = None
+    add_prefix_space: bool | None = None
+    legacy: bool | None = None
+
+
+class _Ids(RootModel[dict[str, NonNegativeInt]]):
+    pass
+
+
+class _Vocabulary(BaseModel):
+    vocab: dict[str, int] | list[tuple[str, float]]
+
+
+class _TokenizerJson(BaseModel):
+    added_tokens: list[ListedToken] = []
+    model: _Vocabulary
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    path: Path
+    """tokenizer.json, tokenizer.model, or the vocab.json that has merges.txt beside it."""
+
+    config: TokenizerConfig
+    added: dict[int, ListedToken]
+    """By id. A tokenizer.json lists its own instead."""
+
+    names: dict[str, str]
+    """bos_token, eos_token and their like, which templates use as variables."""
+
+
+def find_tokenizer_files(checkpoint: Checkpoint, model: Model) -> TokenizerFiles:
+    order = [SENTENCEPIECE, TOKENIZER_JSON] if model.prefers_sentencepiece else [TOKENIZER_JSON, SENTENCEPIECE]
+    folder = checkpoint.folder
+    path = next((folder / name for name in (*order, VOCAB) if (folder / name).exists()), None)
+    if path is None:
+        wanted = VOCAB if (folder / MERGES).exists() else f"{order[0]}, {order[1]}, or {VOCAB} with {MERGES}"
+        raise VlmeshError(f"the checkpoint has no {wanted} (looked in {folder})")
+    _check_present(path)
+    if path.name == VOCAB:
+        _check_present(folder / MERGES)
+    values = checkpoint.optional_json(CONFIG) if path.name == TOKENIZER_JSON else checkpoint.json(CONFIG)
+    config = parse(TokenizerConfig, values, CONFIG)
+    ids = parse(_Ids, checkpoint.optional_json(ADDED), ADDED).root
+    listed = {token.content for token in config.added_tokens_decoder.values()}
+    added = {ids[content]: ListedToken(content=content, special=True) for content in ids.keys() - listed}
+    values = checkpoint.optional_json("special_tokens_map.json") | values
+    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
+    names = {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
+    return TokenizerFiles(path, config, added | config.added_tokens_decoder, names)
+
+
+def check_tokenizer_files(checkpoint: Checkpoint, model: Model) -> None:
+    """Raises an error that names the file if the tokenizer service could not start. It needs no weights."""
+    files = find_tokenizer_files(checkpoint, model)
+    added = {token.content for token in files.added.values()}
+    if files.path.name == TOKENIZER_JSON:
+        content = parse(_TokenizerJson, read_json(files.path), TOKENIZER_JSON)
+        known = dict(content.model.vocab).keys() | {token.content for token in content.added_tokens}
+    else:
+        known = added | (read_json(files.path).keys() if files.path.name == VOCAB else _pieces(files.path))
+    require_tokens(files, model, known.__contains__)
+
+
+def require_tokens(files: TokenizerFiles, model: Model, is_token: Callable[[str], bool]) -> None:
+    if missing := [token for token in model.required_tokens if not is_token(token)]:
+        where = TOKENIZER_JSON if files.path.name == TOKENIZER_JSON else f"{CONFIG} (added_tokens_decoder)"
+        raise VlmeshError(f"{where} is incomplete: it lacks {', '.join(missing)} (looked in {files.path.parent})")
+
+
+def _check_present(path: Path) -> None:
+    try:
+        with path.open("rb") as file:
+            start = file.read(len(_LFS_POINTER))
+    except FileNotFoundError:
+        raise VlmeshError(f"the checkpoint has no {path.name} (looked in {path.parent})") from None
+    except OSError as error:
+        raise VlmeshError(f"cannot read {path}: {error.strerror}") from None
+    if not start or start == _LFS_POINTER:
+        raise VlmeshError(f"{path} is {'a Git LFS pointer' if start else 'empty'}; download the file itself")
+
+
+def _pieces(path: Path) -> set[str]:
+    """Reads a sentencepiece model as a protobuf message of unknown fields, which also shows if it was cut short."""
+
+    def fields(data: bytes, number: int) -> list[bytes]:
+        return [field.data for field in UnknownFieldSet(Empty.FromString(data)) if field.field_number == number]
+
+    try:
+        data = path.read_bytes()
+        if fields(data, _NORMALIZER_FIELD):  # it follows the pieces
+            return {text.decode() for piece in fields(data, 1) for text in fields(piece, 1)}
+    except (DecodeError, TypeError, AttributeError, UnicodeDecodeError):
+        pass
+    raise VlmeshError(f"cannot read {path}: it is cut short, or no sentencepiece model")

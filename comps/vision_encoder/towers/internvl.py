@@ -1,0 +1,128 @@
+"""InternViT, of the 300M and the 6B kind, with InternVL's pixel shuffle and projector."""
+
+import re
+
+import numpy as np
+import torch
+from PIL.Image import Image, Resampling
+from transformers.activations import ACT2FN
+from transformers.models.internvl.configuration_internvl import InternVLConfig, InternVLVisionConfig
+from transformers.models.internvl.modeling_internvl import (
+    InternVLMultiModalProjector,
+    InternVLVisionModel,
+    InternVLVisionRMSNorm,
+)
+
+from ...common.errors import VlmeshError
+from ...common.tensors import Array
+from ...models import internvl, internvl_hf
+from ...models.checkpoint import Checkpoint
+from ...models.internvl_hf import PROJECTOR_PREFIX, TOWER_PREFIX
+from ...models.internvl_vision import InternVLVision, TowerSpec
+from ...v1.sequence_pb2 import TileLayout
+from .base import Source, Tower
+
+# From parts of transformers' names to the publisher's.
+_ORIGINAL_NAMES = {
+    TOWER_PREFIX: internvl.TOWER_PREFIX,
+    "cls_token": "class_embedding",
+    "position_embeddings": "position_embedding",
+    "patch_embeddings.projection": "patch_embedding",
+    "encoder.layer.": "encoder.layers.",
+    "attention.": "attn.",
+    "projection_layer": "proj",
+    "layernorm_before": "norm1",
+    "layernorm_after": "norm2",
+    "lambda_": "ls",
+    f"{PROJECTOR_PREFIX}layer_norm": f"{internvl.PROJECTOR_PREFIX}0",
+    f"{PROJECTOR_PREFIX}linear_1": f"{internvl.PROJECTOR_PREFIX}1",
+    f"{PROJECTOR_PREFIX}linear_2": f"{internvl.PROJECTOR_PREFIX}3",
+}
+
+
+def _config(spec: TowerSpec) -> InternVLConfig:
+    for activation in (spec.activation, spec.projector_activation):
+        if activation not in ACT2FN:
+            raise VlmeshError(f"config.json: activation {activation!r} is not supported")
+    tower = {
+        "num_hidden_layers": spec.num_layers_run,
+        "hidden_size": spec.shape.hidden_size,
+        "intermediate_size": spec.shape.mlp_size,
+        "num_attention_heads": spec.shape.num_heads,
+        "patch_size": spec.shape.patch_size,
+        "image_size": spec.trained_size,
+        "norm_type": spec.norm_type,
+        "layer_norm_eps": spec.norm_eps,
+        "attention_bias": spec.qkv_bias,
+        "use_qk_norm": spec.qk_norm,
+        "hidden_act": spec.activation,
+        "use_mean_pooling": not spec.final_norm,
+    }
+    return InternVLConfig(
+        vision_config=InternVLVisionConfig.from_dict(tower),
+        text_config={"model_type": "qwen2", "hidden_size": spec.output_size},  # the projector reads only the width
+        downsample_ratio=spec.downsample_ratio,
+        projector_hidden_act=spec.projector_activation,
+    )
+
+
+class InternVLTower(Tower):
+    def __init__(
+        self, checkpoint: Checkpoint, vision: InternVLVision, dtype: torch.dtype, device: torch.device
+    ) -> None:
+        super().__init__(checkpoint, vision, dtype, device)
+        self._spec = spec = vision.spec
+        self._tiling = vision.tiling
+        self._is_original = internvl.TOWER_PREFIX in vision.tensor_prefixes
+        config = _config(spec)
+        with torch.device("meta"):
+            self._tower = InternVLVisionModel._from_config(config.vision_config, attn_implementation="sdpa")
+            self._projector = InternVLMultiModalProjector(config)
+        unused = [f"encoder.layer.{layer}." for layer in range(spec.num_layers_run, spec.shape.num_layers)]
+        unused += ["layernorm.", "embeddings.mask_token"]
+        self._fill(
+            {TOWER_PREFIX: self._tower, PROJECTOR_PREFIX: self._projector},
+            tuple(name for part in unused for name in self._source(TOWER_PREFIX + part).names),
+        )
+        if self._is_original:  # transformers' QK-norms ignore the configured epsilon; the publisher's do not
+            for module in self._tower.modules():
+                if isinstance(module, InternVLVisionRMSNorm):
+                    module.variance_epsilon = spec.norm_eps
+        self._fit_positions()
+
+    def cut(self, picture: Image, layout: TileLayout) -> Array:
+        size, rows, columns = self._tiling.tile_size, layout.rows or 1, layout.columns or 1
+        grid = np.asarray(picture.resize((columns * size, rows * size), Resampling.BICUBIC))
+        tiles = grid.reshape(rows, size, columns, size, 3).swapaxes(1, 2).reshape(-1, size, size, 3)
+        if layout.num_tiles > len(tiles):
+            tiles = np.concatenate([tiles, np.asarray(picture.resize((size, size), Resampling.BICUBIC))[None]])
+        mean, deviation = (np.array(values, np.float32) for values in (self._tiling.mean, self._tiling.deviation))
+        return np.ascontiguousarray(((tiles / np.float32(255) - mean) / deviation).transpose(0, 3, 1, 2))
+
+    def _forward(self, tiles: torch.Tensor) -> torch.Tensor:
+        patches = self._tower(pixel_values=tiles).last_hidden_state[:, 1:]
+        cell = self._spec.cell
+        side = self._tiling.tile_size // self._spec.shape.patch_size // cell
+        cells = patches.reshape(len(tiles), side, cell, side, cell, -1).transpose(2, 3)
+        if self._spec.by_columns:
+            cells = cells.transpose(1, 2)
+        rows: torch.Tensor = self._projector(cells.reshape(len(tiles), side * side, -1))
+        return rows
+
+    def _source(self, name: str) -> Source:
+        if not self._is_original:
+            return Source(tuple(root + name for root in internvl_hf.ROOTS))
+        for ours, theirs in _ORIGINAL_NAMES.items():
+            name = name.replace(ours, theirs)
+        if match := re.search("([qkv])_proj", name):
+            return Source((name.replace(match[0], "qkv"),), "qkv".index(match[1]), 3)
+        return Source((name,))
+
+    @torch.no_grad()
+    def _fit_positions(self) -> None:
+        """Interpolates the positions to the tile's grid once and in float32, instead of for every tile."""
+        embeddings, size = self._tower.embeddings, self._tiling.tile_size
+        positions = embeddings.position_embeddings
+        tokens = torch.empty(1, (size // self._spec.shape.patch_size) ** 2 + 1, positions.shape[-1], device="meta")
+        positions.data = positions.data.float()
+        positions.data = embeddings.interpolate_pos_encoding(tokens, size, size).to(self.dtype)
