@@ -1,6 +1,5 @@
 """Finds a checkpoint's tokenizer files, and checks them as far as that needs no tokenizer library."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,6 +37,8 @@ class TokenizerConfig(BaseModel):
     add_eos_token: bool | None = None
     add_prefix_space: bool | None = None
     legacy: bool | None = None
+    tokenizer_class: str | None = None
+    additional_special_tokens: list[str | ListedToken] | None = None
 
 
 class _Ids(RootModel[dict[str, NonNegativeInt]]):
@@ -66,7 +67,7 @@ class TokenizerFiles:
     """bos_token, eos_token and their like, which templates use as variables."""
 
 
-def find_tokenizer_files(checkpoint: Checkpoint, model: Model) -> TokenizerFiles:
+def _find(checkpoint: Checkpoint, model: Model) -> TokenizerFiles:
     order = [SENTENCEPIECE, TOKENIZER_JSON] if model.prefers_sentencepiece else [TOKENIZER_JSON, SENTENCEPIECE]
     folder = checkpoint.folder
     path = next((folder / name for name in (*order, VOCAB) if (folder / name).exists()), None)
@@ -87,22 +88,35 @@ def find_tokenizer_files(checkpoint: Checkpoint, model: Model) -> TokenizerFiles
     return TokenizerFiles(path, config, added | config.added_tokens_decoder, names)
 
 
-def check_tokenizer_files(checkpoint: Checkpoint, model: Model) -> None:
-    """Raises an error that names the file if the tokenizer service could not start. It needs no weights."""
-    files = find_tokenizer_files(checkpoint, model)
-    added = {token.content for token in files.added.values()}
+def check_tokenizer_files(checkpoint: Checkpoint, model: Model) -> TokenizerFiles:
+    """Raises an error that names the file if one is missing or incomplete. It needs no weights."""
+    files = _find(checkpoint, model)
+    required, listing = list(model.required_tokens), TOKENIZER_JSON
     if files.path.name == TOKENIZER_JSON:
         content = parse(_TokenizerJson, read_json(files.path), TOKENIZER_JSON)
         known = dict(content.model.vocab).keys() | {token.content for token in content.added_tokens}
     else:
-        known = added | (read_json(files.path).keys() if files.path.name == VOCAB else _pieces(files.path))
-    require_tokens(files, model, known.__contains__)
+        known = _merged_tokens(files) if files.path.name == VOCAB else _pieces(files.path)
+        known |= {token.content for token in files.added.values()}
+        required += [t if isinstance(t, str) else t.content for t in files.config.additional_special_tokens or ()]
+        listing = CONFIG
+    if missing := [token for token in dict.fromkeys(required) if token not in known]:
+        raise VlmeshError(f"{checkpoint.folder / listing} is incomplete: it gives no id to {', '.join(missing)}")
+    return files
 
 
-def require_tokens(files: TokenizerFiles, model: Model, is_token: Callable[[str], bool]) -> None:
-    if missing := [token for token in model.required_tokens if not is_token(token)]:
-        where = TOKENIZER_JSON if files.path.name == TOKENIZER_JSON else f"{CONFIG} (added_tokens_decoder)"
-        raise VlmeshError(f"{where} is incomplete: it lacks {', '.join(missing)} (looked in {files.path.parent})")
+def _merged_tokens(files: TokenizerFiles) -> set[str]:
+    """The tokens of vocab.json, after checking that merges.txt can make them."""
+    if not (kind := files.config.tokenizer_class or "Qwen2").startswith("Qwen2"):
+        raise VlmeshError(
+            f"the checkpoint has no {TOKENIZER_JSON}, which a {kind} needs (looked in {files.path.parent})"
+        )
+    tokens, path = set(read_json(files.path)), files.path.with_name(MERGES)
+    made = {"".join(line.split()) for line in path.read_text("utf-8", errors="replace").split("\n")}
+    listed = {token.content for token in files.added.values()} | set(files.names.values())
+    if num_unmade := sum(len(token) > 1 for token in tokens - made - listed):
+        raise VlmeshError(f"{path} is incomplete: no merge makes {num_unmade} of the tokens in {VOCAB}")
+    return tokens
 
 
 def _check_present(path: Path) -> None:
@@ -121,7 +135,8 @@ def _pieces(path: Path) -> set[str]:
     """Reads a sentencepiece model as a protobuf message of unknown fields, which also shows if it was cut short."""
 
     def fields(data: bytes, number: int) -> list[bytes]:
-        return [field.data for field in UnknownFieldSet(Empty.FromString(data)) if field.field_number == number]
+        found = UnknownFieldSet(Empty.FromString(data))
+        return [found[index].data for index in range(len(found)) if found[index].field_number == number]
 
     try:
         data = path.read_bytes()

@@ -3,29 +3,34 @@
 from collections.abc import Iterable
 from typing import Any
 
-from ..common.errors import BadInputError, VlmeshError
+from ..common.errors import BadInputError
+from ..models.chat_format import ChatFormat
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
+from ..models.tokenizer_files import SENTENCEPIECE, check_tokenizer_files
 from ..v1 import tokenizer_pb2 as pb
 from ..v1.sequence_pb2 import ImageSpan, TileLayout
 from .codec import Codec
-from .template import ChatTemplate, find_template, special_token_names
+from .library_codec import LibraryCodec
+from .sentencepiece_codec import SentencePieceCodec
+from .template import ChatTemplate, find_template
 
 
 class Prompts:
     def __init__(self, checkpoint: Checkpoint, model: Model, chat_template: str | None = None) -> None:
-        self.codec = Codec(checkpoint)
+        files = check_tokenizer_files(checkpoint, model)
+        kind = SentencePieceCodec if files.path.name == SENTENCEPIECE else LibraryCodec
+        self.codec: Codec = kind(files, model.reserved_strings)
         self._vision = model.vision
-        names = special_token_names(checkpoint)
-        source = find_template(checkpoint, chat_template)
-        self._template = None if source is None else ChatTemplate(source, names)
-        if self._vision and not self.codec.control.pattern.fullmatch(self._vision.placeholder):
-            raise VlmeshError(f"the tokenizer lacks the special token {self._vision.placeholder}")
+        self._template: ChatFormat | ChatTemplate | None = model.chat_format
+        if chat_template or not model.chat_format:
+            source = find_template(checkpoint, chat_template)
+            self._template = None if source is None else ChatTemplate(source, files.names)
+        self._adds_bos = isinstance(self._template, ChatFormat)  # a Jinja template writes its own
         pieces, strip_leading_space = self.codec.pieces()
-        end = self.codec.token_id(names.get("eos_token", ""))
-        self.vocabulary = pb.Vocabulary(
-            pieces=pieces, strip_leading_space=strip_leading_space, stop_token_ids=[] if end is None else [end]
-        )
+        stops = (*(model.chat_format.stop_tokens if model.chat_format else ()), files.names.get("eos_token", ""))
+        stop_ids = [token_id for token_id in dict.fromkeys(map(self.codec.token_id, stops)) if token_id is not None]
+        self.vocabulary = pb.Vocabulary(pieces=pieces, strip_leading_space=strip_leading_space, stop_token_ids=stop_ids)
 
     def render(self, request: pb.RenderRequest) -> pb.RenderResponse:
         if self._template is None:
@@ -36,14 +41,14 @@ class Prompts:
         ]
         text = self._template.render(messages, request.add_generation_prompt)
         if not layouts:
-            return pb.RenderResponse(token_ids=self.codec.encode(text, add_special_tokens=False))
+            return pb.RenderResponse(token_ids=self.codec.encode(text, self._adds_bos))
         if self._vision is None:
             raise BadInputError("this model takes no images")
         first, *rest = text.split(self._vision.marker)
         if len(rest) != len(layouts):
             raise BadInputError(f"the model's chat template placed {len(rest)} of the {len(layouts)} images")
         text = first + "".join(self._vision.expand(layout) + after for layout, after in zip(layouts, rest, strict=True))
-        token_ids = self.codec.encode(text, add_special_tokens=False)
+        token_ids = self.codec.encode(text, self._adds_bos)
         placeholder = self.codec.token_id(self._vision.placeholder)
         positions = [position for position, token_id in enumerate(token_ids) if token_id == placeholder]
         return pb.RenderResponse(token_ids=token_ids, images=_spans(positions, layouts))

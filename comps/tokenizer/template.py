@@ -28,13 +28,6 @@ def _refuse(message: str) -> NoReturn:
     raise jinja2.TemplateError(message)
 
 
-def special_token_names(checkpoint: Checkpoint) -> dict[str, str]:
-    """bos_token, eos_token and their like, which templates use as variables."""
-    values = checkpoint.optional_json("special_tokens_map.json") | checkpoint.optional_json("tokenizer_config.json")
-    tokens = {key: value.get("content") if isinstance(value, dict) else value for key, value in values.items()}
-    return {key: token for key, token in tokens.items() if key.endswith("_token") and isinstance(token, str)}
-
-
 def _read(path: Path) -> str:
     try:
         return path.read_text("utf-8-sig")
