@@ -106,16 +106,19 @@ def check_tokenizer_files(checkpoint: Checkpoint, model: Model) -> TokenizerFile
 
 
 def _merged_tokens(files: TokenizerFiles) -> set[str]:
-    """The tokens of vocab.json, after checking that merges.txt can make them."""
+    """The tokens of vocab.json, after checking that merges.txt makes just those."""
     if not (kind := files.config.tokenizer_class or "Qwen2").startswith("Qwen2"):
         raise VlmeshError(
             f"the checkpoint has no {TOKENIZER_JSON}, which a {kind} needs (looked in {files.path.parent})"
         )
     tokens, path = set(read_json(files.path)), files.path.with_name(MERGES)
-    made = {"".join(line.split()) for line in path.read_text("utf-8", errors="replace").split("\n")}
+    lines = path.read_text("utf-8", errors="replace").split("\n")
+    made = {"".join(line.split()) for line in lines if line.strip() and not line.startswith("#version")}
     listed = {token.content for token in files.added.values()} | set(files.names.values())
     if num_unmade := sum(len(token) > 1 for token in tokens - made - listed):
         raise VlmeshError(f"{path} is incomplete: no merge makes {num_unmade} of the tokens in {VOCAB}")
+    if unknown := made - tokens:
+        raise VlmeshError(f"{files.path} is incomplete: it lacks {len(unknown)} of the tokens that {MERGES} makes")
     return tokens
 
 

@@ -93,3 +93,29 @@ def edit_tensors(folder, edit):
 
 def edit_config(folder, name="config.json", **values):
     (folder / name).write_text(json.dumps(json.loads((folder / name).read_text()) | values))
+
+
+def text_model(folder, model_type, **overrides):
+    """Of any family that transformers has."""
+    config = transformers.AutoConfig.for_model(model_type, **DECODER | overrides)
+    randomise(transformers.AutoModelForCausalLM.from_config(config), 0).save_pretrained(folder)
+    tokenizer(TEXT_TEMPLATE).save_pretrained(folder)
+    return folder
+
+
+def internvl_hf(folder, tower=None, **overrides):
+    """Tiles of 56 pixels and 4 tokens. Its tokenizer does not mark the image's tokens as special."""
+    text = tokenizer(VISION_TEMPLATE.replace("'<image>'", "'<IMG_CONTEXT>\\n'"))
+    text.add_tokens(["<img>", "</img>", "<IMG_CONTEXT>"])
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 3, "num_attention_heads": 2}
+    config = transformers.InternVLConfig(
+        text_config=DECODER | {"model_type": "qwen2"},
+        vision_config=sizes | {"image_size": 56, "attention_bias": True} | (tower or {}),
+        image_token_id=text.convert_tokens_to_ids("<IMG_CONTEXT>"),
+        **{"tie_word_embeddings": False} | overrides,
+    )
+    randomise(transformers.InternVLForConditionalGeneration(config), 0).save_pretrained(folder)
+    text.save_pretrained(folder)
+    images = {"size": {"height": 56, "width": 56}, "image_mean": [0.4, 0.5, 0.6], "image_std": [0.2, 0.3, 0.25]}
+    transformers.GotOcr2ImageProcessorPil(**images).save_pretrained(folder)
+    return folder
