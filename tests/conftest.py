@@ -7,6 +7,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # the reference shares its 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 for name in [name for name in os.environ if name.startswith("VLMESH_")]:
     del os.environ[name]
+os.environ["VLMESH_DEVICE"] = "cpu"  # so that the suite means the same on a machine with a GPU
 
 import hypothesis  # noqa: E402
 import pytest  # noqa: E402
@@ -16,12 +17,24 @@ pytest.register_assert_rewrite("support")
 from support import tiny  # noqa: E402
 from support.mesh import wait_for  # noqa: E402
 from support.reference import Reference  # noqa: E402
+from vlmesh.common.devices import visible_gpus  # noqa: E402
 from vlmesh.common.network import free_port  # noqa: E402
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
 )
 hypothesis.settings.load_profile("seeded")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not visible_gpus():
+        pytest.skip("no GPU is visible")
+
+
+@pytest.fixture(autouse=True)
+def _gpus_for_marked_tests(request, monkeypatch):
+    if request.node.get_closest_marker("cuda"):
+        monkeypatch.delenv("VLMESH_DEVICE")
 
 
 @pytest.fixture(scope="session")

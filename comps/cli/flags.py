@@ -16,11 +16,12 @@ S = TypeVar("S", bound=Settings)
 
 
 def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    """A field has a trailing underscore where its name is taken."""
+    return "--" + name.rstrip("_").replace("_", "-")
 
 
 def variable(name: str) -> str:
-    return f"VLMESH_{name.upper()}"
+    return f"VLMESH_{name.rstrip('_').upper()}"
 
 
 def read_settings(kind: type[S], given: dict[str, Any]) -> S:
@@ -33,7 +34,7 @@ def read_settings(kind: type[S], given: dict[str, Any]) -> S:
         if not first["loc"]:
             raise VlmeshError(message) from None
         name = str(first["loc"][0])
-        value = "" if name.endswith("url") else f" {first['input']}"  # a URL may hold a password
+        value = "" if name.endswith(("url", "token", "key")) else f" {first['input']}"  # these hold secrets
         raise VlmeshError(f"{flag(name) if name in given else variable(name)}{value}: {message}") from None
 
 

@@ -6,14 +6,14 @@ import shutil
 import socket
 import sys
 import time
+from typing import Any
 
-from ..common import host
 from ..common.errors import VlmeshError
 from ..common.network import free_port
 from ..models.checkpoint import Checkpoint
-from ..models.family import Model
 from .flags import variable
 from .main import SERVICES
+from .placement import EncoderSeat, StageSeat
 from .settings import ServeSettings
 from .supervisor import Supervisor
 
@@ -42,38 +42,46 @@ def start_redis(supervisor: Supervisor) -> str | None:
     raise VlmeshError(f"{program} did not start within {REDIS_START_TIMEOUT_S:.0f} s")
 
 
-def start_mesh(
-    supervisor: Supervisor, settings: ServeSettings, checkpoint: Checkpoint, model: Model, backends: list[str]
-) -> None:
-    """Only the gateway listens on --host. The other services stay on loopback, on free ports."""
-    redis_url = settings.redis_url or start_redis(supervisor)
-    scheduler_port = free_port()
-    shared = settings.model_dump() | {
-        "host": LOOPBACK,
-        "port": 0,
-        "scheduler": f"{LOOPBACK}:{scheduler_port}",
-        "revision": checkpoint.revision if checkpoint.on_hub else None,
-        "redis_url": redis_url,
-        "pipeline_parallel_size": len(backends),
-    }
-    environment = {name: value for name, value in os.environ.items() if not name.upper().startswith("VLMESH_")}
-    if checkpoint.on_hub:
-        environment["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+class Launcher:
+    """Starts services with their settings in the environment, where other users cannot read them."""
 
-    def start(role: str, name: str = "", **own: object) -> None:
+    def __init__(self, supervisor: Supervisor, checkpoint: Checkpoint, shared: dict[str, Any]) -> None:
+        self._supervisor = supervisor
+        self._shared = shared | {"revision": checkpoint.revision if checkpoint.on_hub else None}
+        inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith("VLMESH_")}
+        self._environment = inherited | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
+
+    def start(self, role: str, name: str = "", /, **own: object) -> None:
         fields = SERVICES[role][0].model_fields
-        values = {
-            variable(key): str(value) for key, value in (shared | own).items() if key in fields and value is not None
-        }
+        values = {variable(k): str(v) for k, v in (self._shared | own).items() if k in fields and v is not None}
         # -P keeps files in the current folder from shadowing modules.
-        supervisor.start(name or role, [sys.executable, "-P", "-m", "vlmesh", role], environment | values)
+        self._supervisor.start(name or role, [sys.executable, "-P", "-m", "vlmesh", role], self._environment | values)
 
-    start("scheduler", port=scheduler_port)
-    memory = host.memory_bytes() // len(backends)
-    for index, backend in enumerate(backends):
-        start("llm-stage", f"llm-stage {index}", backend=backend, stage_index=index, memory=memory)
+
+def start_mesh(
+    supervisor: Supervisor,
+    settings: ServeSettings,
+    checkpoint: Checkpoint,
+    stages: list[StageSeat],
+    encoder: EncoderSeat | None,
+) -> None:
+    """The gateway listens on --host, and with --nnodes the scheduler on all addresses. The rest stay on loopback."""
+    overrides = {
+        "host": LOOPBACK,
+        "advertise_host": None,
+        "port": 0,
+        "scheduler": f"{LOOPBACK}:{settings.scheduler_port}",
+        "redis_url": settings.redis_url or start_redis(supervisor),
+        "pipeline_parallel_size": len(stages) * settings.nnodes,
+    }
+    launcher = Launcher(supervisor, checkpoint, settings.model_dump() | overrides)
+    everywhere = "::" if ":" in (settings.advertise_host or "") else "0.0.0.0"
+    outward = {"host": everywhere, "advertise_host": settings.advertise_host} if settings.nnodes > 1 else {}
+    launcher.start("scheduler", port=settings.scheduler_port, **outward)
+    for index, stage in enumerate(stages):
+        launcher.start("llm-stage", f"llm-stage {index}", stage_index=index, **stage.flags)
+    if encoder:
+        launcher.start("vision-encoder", **encoder.flags)
     if not settings.skip_tokenizer_init:
-        if model.vision:
-            start("vision-encoder")
-        start("tokenizer")
-    start("gateway", host=settings.host, port=settings.port)
+        launcher.start("tokenizer")
+    launcher.start("gateway", host=settings.host, port=settings.port, advertise_host=settings.advertise_host)

@@ -20,7 +20,7 @@ from ..scheduler.settings import SchedulerSettings
 from ..tokenizer.settings import TokenizerSettings
 from ..vision_encoder.settings import EncoderSettings
 from .flags import settings_command
-from .settings import BenchSettings, ChatSettings, ServeSettings, StatusSettings
+from .settings import BenchSettings, ChatSettings, JoinSettings, PlanSettings, ServeSettings, StatusSettings
 
 SERVICES: dict[str, tuple[type[ServiceSettings], str]] = {
     "gateway": (GatewaySettings, "Run a gateway: OpenAI's API over HTTP."),
@@ -37,8 +37,10 @@ def _command(module: str) -> Callable[[Any], None]:
 
 def _service(name: str) -> Callable[[ServiceSettings], None]:
     def run(settings: ServiceSettings) -> None:
+        from ..common import rpc
         from ..common.service import run_service
 
+        rpc.use_token(settings.mesh_token)
         configure_logging(name, settings.log_level)
         run_service(importlib.import_module(f"..{name.replace('-', '_')}.service", __package__).run(settings))
 
@@ -56,6 +58,8 @@ def build_app() -> typer.Typer:
     app.callback(invoke_without_command=True)(_root)
     for name, kind, text, argument in (
         ("serve", ServeSettings, "Start the whole mesh on this machine.", "model"),
+        ("join", JoinSettings, "Add this machine's stages to a mesh that `serve --nnodes` started.", "model"),
+        ("plan", PlanSettings, "Show how a model would be split, from its config.json alone.", "model"),
         ("chat", ChatSettings, "Ask a running mesh a question, or hold a conversation.", "prompt"),
         ("status", StatusSettings, "Show the services of a running mesh.", None),
         ("bench", BenchSettings, "Measure any OpenAI-compatible server.", None),

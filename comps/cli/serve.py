@@ -1,9 +1,10 @@
 """`vlmesh serve`: checks the flags against the model, downloads it, and supervises the mesh."""
 
+import contextlib
 import json
 import logging
+import secrets
 import shlex
-import signal
 import sys
 import time
 from typing import Any
@@ -12,13 +13,20 @@ import httpx
 
 from ..common.logs import configure_logging
 from ..common.network import free_port, join_address, listen
+from ..common.settings import SCHEDULER_PORT
+from ..llm_stage.capacity import check_tensor_parallel_size
 from ..models import open_model
+from ..models.checkpoint import Checkpoint
 from ..models.family import Model
+from ..models.tokenizer_files import check_tokenizer_files
+from . import nodes
 from .flags import flag
 from .launch import start_mesh
+from .layout import Planner
+from .placement import EncoderSeat, Machine, StageSeat, place
 from .settings import ServeSettings, VllmOptions
 from .status import print_mesh
-from .supervisor import Supervisor
+from .supervisor import Supervisor, until_interrupted
 
 log = logging.getLogger(__name__)
 
@@ -28,47 +36,57 @@ REMINDER_S = 10.0
 
 def run(settings: ServeSettings) -> None:
     configure_logging("serve", settings.log_level)
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning
-            signal.signal(number, signal.default_int_handler)
-    try:
+    with until_interrupted():
         _serve(settings)
-    except KeyboardInterrupt:
-        log.info("stopped")
 
 
 def _serve(settings: ServeSettings) -> None:
-    listen(settings.host, settings.port).close()
-    settings = settings.model_copy(update={"port": settings.port or free_port(settings.host)})
+    with listen(settings.host, settings.port) as probe:
+        port = probe.getsockname()[1]
     checkpoint, model = open_model(settings.model, settings.revision)
-    backends = _backends(settings, model)
+    if not settings.skip_tokenizer_init:
+        check_tokenizer_files(checkpoint, model)
+    stages, encoder = _seats(settings, model)
     for name, field in VllmOptions.model_fields.items():
         if name in settings.model_fields_set:
             log.info("%s: %s", flag(name), field.description)
-    for shard in checkpoint.shards():
-        if checkpoint.on_hub and not (checkpoint.folder / shard).exists():
-            log.info("downloading %s of %s", shard, settings.model)
-        checkpoint.fetch(shard)
-    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host)
-    url = f"http://{join_address(host, settings.port)}"
-    with Supervisor() as supervisor:
-        log.info("starting %s on %d stage(s)", settings.model, len(backends))
-        start_mesh(supervisor, settings, checkpoint, model, backends)
+    if settings.nnodes == 1:  # else each service downloads only what it needs
+        _download(checkpoint)
+    scheduler_port = settings.scheduler_port or (SCHEDULER_PORT if settings.nnodes > 1 else free_port())
+    token = settings.mesh_token or secrets.token_hex(24)
+    running = settings.model_copy(update={"port": port, "scheduler_port": scheduler_port, "mesh_token": token})
+    url = "http://" + join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host), port)
+    with contextlib.ExitStack() as stack, Supervisor() as supervisor:
+        num_stages = len(stages) * settings.nnodes
+        log.info("starting %s on %d stage(s)", settings.model, num_stages)
+        start_mesh(supervisor, running, checkpoint, stages, encoder)
+        if settings.nnodes > 1:
+            command = nodes.join_command(settings, checkpoint, scheduler_port, num_stages)
+            print(stack.enter_context(nodes.invitation(settings, token, command)), flush=True)
         mesh = _wait_until_ready(supervisor, url)
         print_mesh(mesh)
         print(_invitation(url, mesh), flush=True)
-        while True:
-            time.sleep(0.5)
-            supervisor.check()
+        supervisor.watch()
 
 
-def _backends(settings: ServeSettings, model: Model) -> list[str]:
-    """One per stage."""
-    listed = settings.backends
-    if len(listed) > 1:
-        settings = settings.model_copy(update={"pipeline_parallel_size": len(listed)})
-    num_stages = settings.count_stages(model.decoder.num_layers, model.decoder.max_positions)
-    return listed if len(listed) > 1 else listed * num_stages
+def _seats(settings: ServeSettings, model: Model) -> tuple[list[StageSeat], EncoderSeat | None]:
+    """This host's stages and encoder. Other hosts' memory is known only once they join, so the scheduler checks it."""
+    machine = Machine.detect(settings)
+    if settings.nnodes > 1:
+        check_tensor_parallel_size(model.decoder, settings.tensor_parallel_size)
+        backends = [settings.backend] * (nodes.count_stages(settings, model.decoder) // settings.nnodes)
+        return place(settings, machine, backends, None if settings.skip_tokenizer_init else model.vision)
+    layout = Planner(settings, model, machine).plan()
+    if layout.note:
+        log.info("%s", layout.note)
+    return layout.stages, layout.encoder
+
+
+def _download(checkpoint: Checkpoint) -> None:
+    for shard in checkpoint.shards():
+        if checkpoint.on_hub and not (checkpoint.folder / shard).exists():
+            log.info("downloading %s of %s", shard, checkpoint.name)
+        checkpoint.fetch(shard)
 
 
 def _wait_until_ready(supervisor: Supervisor, url: str) -> dict[str, Any]:

@@ -1,12 +1,23 @@
-"""The flags of `serve`, `chat`, `status` and `bench`."""
+"""The flags of the commands that are not services."""
 
 import typing
 from pathlib import Path
 from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import AfterValidator, AliasChoices, BeforeValidator, Field, model_validator
 
-from ..common.settings import ListenOptions, ModelOptions, PrecisionOptions, Settings, ThreadOptions
+from ..common.settings import (
+    SCHEDULER_PORT,
+    DeviceOptions,
+    MemberOptions,
+    ModelOptions,
+    Port,
+    PrecisionOptions,
+    ServiceSettings,
+    Settings,
+    Size,
+    ThreadOptions,
+)
 from ..gateway.settings import GatewayOptions
 from ..llm_stage.settings import BackendName, StageOptions
 from ..scheduler.settings import SchedulerOptions
@@ -33,32 +44,59 @@ class VllmOptions(Settings):
     trust_remote_code: bool = Field(False, description="No effect: code in a checkpoint is never run.")
 
 
-class ServeSettings(
-    VllmOptions,
-    TokenizerOptions,
-    EncoderOptions,
-    SchedulerOptions,
-    ThreadOptions,
-    StageOptions,
-    PrecisionOptions,
-    GatewayOptions,
-    ListenOptions,
-    ModelOptions,
-):
+def _device_sizes(value: object) -> object:
+    """A bare number is in GiB."""
+    if not isinstance(value, str):
+        return value
+    return [f"{size}GiB" if size.replace(".", "").strip().isdigit() else size for size in value.split(",")]
+
+
+class LayoutOptions(SchedulerOptions, StageOptions, PrecisionOptions, DeviceOptions, ModelOptions):
+    """All that decides which layers go where."""
+
     backend: Annotated[str, AfterValidator(_check_backends)] | None = Field(
-        None, description="openvino or torch, or a comma list with one per stage. Default: openvino."
+        None, description="openvino or torch, or a comma list with one per stage. Default: openvino, or torch on a GPU."
+    )
+    memory: Annotated[tuple[Size, ...], BeforeValidator(_device_sizes)] | None = Field(
+        None, description="GiB of each device, as in 24,24,16, or one size for all. Default: what this machine has."
     )
 
     @property
     def backends(self) -> list[str]:
-        return [name.strip() for name in (self.backend or "openvino").split(",")]
+        return [name.strip() for name in self.backend.split(",")] if self.backend else []
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        for backend in self.backends:
-            self.check_backend(backend)
-        if self.pipeline_parallel_size and len(self.backends) not in (1, self.pipeline_parallel_size):
+        for backend in (self.backend or "").split(","):
+            self.check_backend(backend.strip(), self.device)
+        if self.pipeline_parallel_size and len(self.backends) not in (0, 1, self.pipeline_parallel_size):
             raise ValueError(f"--backend lists {len(self.backends)} back ends for {self.pipeline_parallel_size} stages")
+        return self
+
+
+class PlanSettings(LayoutOptions):
+    json_: bool = Field(False, validation_alias=AliasChoices("json_", "VLMESH_JSON"), description="Print JSON.")
+
+
+class ServeSettings(
+    VllmOptions, TokenizerOptions, EncoderOptions, LayoutOptions, ThreadOptions, GatewayOptions, ServiceSettings
+):
+    nnodes: int = Field(1, ge=1, description="Hosts that share the stages equally, this one included.")
+    scheduler_port: Port | None = Field(
+        None, description=f"The port that other hosts join. Default: {SCHEDULER_PORT} with --nnodes, else a free one."
+    )
+
+
+class JoinSettings(
+    StageOptions, PrecisionOptions, DeviceOptions, ThreadOptions, ModelOptions, MemberOptions, ServiceSettings
+):
+    host: str = Field("", description="The address to listen on. Default: the one that faces the scheduler.")
+    stages: int = Field(1, ge=1, description="The stages to run on this machine.")
+    backend: BackendName | None = Field(None, description="Default: openvino on a CPU, torch on a GPU.")
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        self.check_backend(self.backend, self.device)
         return self
 
 

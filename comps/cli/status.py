@@ -32,18 +32,18 @@ async def _fetch(settings: StatusSettings) -> Json:
         return await client.get("/v1/mesh")
 
 
-def _size(num_bytes: int) -> str:
+def format_size(num_bytes: int) -> str:
     return f"{num_bytes / 2**30:.1f} GiB" if num_bytes >= 2**30 else f"{num_bytes / 2**20:.0f} MiB"
 
 
 def print_mesh(mesh: Json) -> None:
-    table = Table("service", "state", "pid", "address", "layers", "back end", "weights", "KV pool", box=None)
+    table = Table("service", "state", "pid", "address", "layers", "back end", "devices", "weights", "KV pool", box=None)
     for member in mesh["members"]:
         name, stage = member["role"], []
         if layers := member.get("layers"):
             name = f"{name} {member['index']}"
-            sizes = (_size(member["weight_bytes"]), _size(member["kv_cache_bytes"]))
-            stage = [f"{layers[0]}:{layers[1]}", member["backend"], *sizes]
+            sizes = (format_size(member["weight_bytes"]), format_size(member["kv_cache_bytes"]))
+            stage = [f"{layers[0]}:{layers[1]}", member["backend"], ",".join(member["devices"]), *sizes]
         table.add_row(*map(one_line, (name, member["state"], member["pid"], member["address"], *stage)))
     print(one_line(f"{mesh['model']}: context {mesh['max_model_len']}, epoch {mesh['epoch']}, store {mesh['store']}"))
-    Console(markup=False, emoji=False, highlight=False, width=120).print(table)
+    Console(markup=False, emoji=False, highlight=False, width=140).print(table)

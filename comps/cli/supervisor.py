@@ -2,19 +2,35 @@
 
 import contextlib
 import ctypes
+import logging
 import os
 import signal
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from types import TracebackType
+from typing import NoReturn
 
 from ..common.errors import ERROR_PREFIX, VlmeshError
 
+log = logging.getLogger(__name__)
+
 STOP_TIMEOUT_S = 5.0
 _PR_SET_PDEATHSIG = 1
+
+
+@contextlib.contextmanager
+def until_interrupted() -> Iterator[None]:
+    """Ctrl-C, SIGTERM or a hang-up ends the block, in good order."""
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup keeps its meaning
+            signal.signal(number, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        log.info("stopped")
 
 
 class Child:
@@ -45,6 +61,12 @@ class Child:
         )
         self._relay_thread = threading.Thread(target=self._relay, daemon=True)
         self._relay_thread.start()
+
+    def signal_group(self, number: signal.Signals) -> None:
+        """Reaches a stage's ranks too. Once the child is reaped its id may be another's, and they end by themselves."""
+        if self.process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self.process.pid, number)
 
     def cause_of_death(self) -> str:
         self._relay_thread.join(1.0)
@@ -88,15 +110,20 @@ class Supervisor:
             if child.process.poll() is not None:
                 raise VlmeshError(child.cause_of_death())
 
+    def watch(self) -> NoReturn:
+        while True:
+            time.sleep(0.5)
+            self.check()
+
     def _stop(self) -> None:
         for child in self.children:
             child.quiet = True  # services would report each other's going
         for child in reversed(self.children):
-            child.process.terminate()
+            child.signal_group(signal.SIGTERM)
         deadline = time.monotonic() + STOP_TIMEOUT_S
         for child in self.children:
             try:
                 child.process.wait(max(deadline - time.monotonic(), 0))
             except subprocess.TimeoutExpired:
-                child.process.kill()
+                child.signal_group(signal.SIGKILL)
                 child.process.wait()

@@ -41,7 +41,7 @@ class StageLink:
             try:
                 await asyncio.wait_for(channel.channel_ready(), CONNECT_TIMEOUT_S)
                 self._settled.set()
-                call = stage_pb2_grpc.StageStub(channel).Run()
+                call = stage_pb2_grpc.StageStub(channel).Run(metadata=rpc.credentials())
                 writer = asyncio.create_task(rpc.write_all(call, self._frames))
                 try:
                     await call

@@ -67,14 +67,14 @@ class MeshClient:
             try:
                 await self._stay_joined()
             except grpc.aio.AioRpcError as error:
-                if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED):
                     raise VlmeshError(f"the scheduler refused this service: {rpc.describe(error)}") from None
                 log.warning("lost the scheduler at %s: %s", self.address, rpc.describe(error))
             self._on_disconnect()
             await asyncio.sleep(REJOIN_PAUSE_S)
 
     async def _stay_joined(self) -> None:
-        call = membership_pb2_grpc.MembershipStub(self.channel).Join()
+        call = membership_pb2_grpc.MembershipStub(self.channel).Join(metadata=rpc.credentials())
         reports = self._reports = asyncio.Queue[pb.Report]()
         self.announce()
         tasks = [asyncio.create_task(rpc.write_all(call, reports)), asyncio.create_task(self._beat(reports))]

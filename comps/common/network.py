@@ -1,6 +1,9 @@
 """Addresses and listening sockets."""
 
+import contextlib
 import socket
+
+import psutil
 
 from .errors import VlmeshError
 
@@ -13,10 +16,13 @@ def reachable_host(host: str) -> str:
     """The name by which others reach a service that listens on `host`."""
     if host not in ("0.0.0.0", "::", ""):
         return host
-    try:
-        return socket.gethostbyname(socket.gethostname())
-    except OSError:
-        return socket.gethostname()
+    with contextlib.suppress(OSError):
+        if not (address := socket.gethostbyname(socket.gethostname())).startswith("127."):
+            return address
+    # Many hosts resolve their own name to loopback.
+    entries = (entry for interface in psutil.net_if_addrs().values() for entry in interface)
+    addresses = (entry.address for entry in entries if entry.family == socket.AF_INET)
+    return next((address for address in addresses if not address.startswith("127.")), "127.0.0.1")
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -31,3 +37,15 @@ def listen(host: str, port: int) -> socket.socket:
 def free_port(host: str = "127.0.0.1") -> int:
     with listen(host, 0) as probe:
         return int(probe.getsockname()[1])
+
+
+def address_facing(peer: str) -> str:
+    """This host's address on the route to HOST:PORT. Connecting a datagram socket sends nothing."""
+    host, _, port = peer.rpartition(":")
+    try:
+        family, kind, _, _, target = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
+        with socket.socket(family, kind) as probe:
+            probe.connect(target)
+            return str(probe.getsockname()[0])
+    except OSError as error:
+        raise VlmeshError(f"there is no route to {peer}: {error.strerror}") from None

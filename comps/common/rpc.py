@@ -2,7 +2,8 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+import hmac
+from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any, TypeAlias
 
 import grpc
@@ -14,6 +15,33 @@ MAX_MESSAGE_BYTES = 96 << 20
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
 Options: TypeAlias = list[tuple[str, int]]
+
+_TOKEN_KEY = "vlmesh-token"
+_token = ""
+
+
+def use_token(token: str | None) -> None:
+    """Sets the mesh token of this process, before it makes any server or call."""
+    global _token
+    _token = token or ""
+
+
+def credentials() -> tuple[tuple[str, str], ...]:
+    """The metadata of every call within the mesh."""
+    return ((_TOKEN_KEY, _token),) if _token else ()
+
+
+class _TokenCheck(grpc.aio.ServerInterceptor):
+    async def intercept_service(self, continuation: Callable[[Any], Awaitable[Any]], handler_call_details: Any) -> Any:
+        given = dict(handler_call_details.invocation_metadata or ()).get(_TOKEN_KEY, "")
+        is_probe = handler_call_details.method.startswith("/grpc.health.v1.")
+        if is_probe or hmac.compare_digest(given.encode(errors="replace"), _token.encode()):
+            return await continuation(handler_call_details)
+        return grpc.stream_stream_rpc_method_handler(_turn_away)
+
+
+async def _turn_away(requests: object, context: Any) -> None:
+    await context.abort(grpc.StatusCode.UNAUTHENTICATED, "the mesh token is missing or wrong; set VLMESH_MESH_TOKEN")
 
 
 def _shared_options(max_message_bytes: int, ping_ms: int) -> Options:
@@ -49,7 +77,7 @@ def new_server(max_message_bytes: int = MAX_MESSAGE_BYTES) -> grpc.aio.Server:
         # With it, two services on one port would split the callers between them and report nothing.
         ("grpc.so_reuseport", 0),
     ]
-    return grpc.aio.server(options=options)
+    return grpc.aio.server(options=options, interceptors=[_TokenCheck()] if _token else [])
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:

@@ -50,19 +50,31 @@ class PrecisionOptions(Settings):
     )
 
 
+class DeviceOptions(Settings):
+    device: Literal["auto", "cpu", "cuda"] = Field("auto", description="auto takes GPUs if any are visible.")
+
+
+class DeviceSettings(DeviceOptions):
+    gpus: str | None = Field(
+        None, pattern=r"^\d+(,\d+)*$", description="Which of the visible GPUs to use, as in 2,3. Default: the first."
+    )
+
+
 class ThreadOptions(Settings):
     threads: int | None = Field(
         None, ge=1, le=4096, description="Compute threads of a stage or encoder. Default: the cores within its limits."
     )
 
 
-class ListenOptions(Settings):
+class ServiceSettings(Settings):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least severe log lines.")
-
-
-class ServiceSettings(ListenOptions):
-    advertise_host: str | None = Field(None, description="The name by which other services reach this one.")
+    mesh_token: str | None = Field(
+        None,
+        pattern=r"^[!-~]+$",
+        description="The secret by which services know each other. Prefer the variable: others can read flags.",
+    )
+    advertise_host: str | None = Field(None, description="The name by which other hosts reach this one.")
 
 
 class GrpcServiceSettings(ServiceSettings):

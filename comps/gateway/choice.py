@@ -8,6 +8,7 @@ from typing import Any
 
 import grpc
 
+from ..common import rpc
 from ..v1 import scheduler_pb2 as pb
 from . import metrics
 from .errors import ApiError, from_rpc
@@ -47,7 +48,7 @@ class Choice:
             images=[image.span for image in self.prompt.images],
         )
         request.MergeFrom(self._request)
-        self._call = self._upstream.scheduler.Generate(request)
+        self._call = self._upstream.scheduler.Generate(request, metadata=rpc.credentials())
         self._stack.callback(self._call.cancel)
         await self._read()
 

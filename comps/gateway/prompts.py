@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 import grpc
 
+from ..common import rpc
 from ..v1 import tokenizer_pb2, vision_encoder_pb2
 from ..v1.sequence_pb2 import ImageSpan, TileLayout
 from .data_url import read_data_url
@@ -31,9 +32,8 @@ class PreparedImage:
         except ValueError as error:
             raise ApiError(400, f"{self.param}: {error}", self.param) from None
         address, encoder = upstream.encoder_for(data)
-        call = encoder.Prepare(
-            vision_encoder_pb2.PrepareRequest(image=data, detail=f"DETAIL_{self.source.detail.upper()}")
-        )
+        request = vision_encoder_pb2.PrepareRequest(image=data, detail=f"DETAIL_{self.source.detail.upper()}")
+        call = encoder.Prepare(request, metadata=rpc.credentials())
         stack.callback(call.cancel)
         try:
             reply: vision_encoder_pb2.PrepareResponse = await asyncio.wait_for(call.read(), CALL_TIMEOUT_S)

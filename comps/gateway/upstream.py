@@ -51,7 +51,9 @@ class Upstream:
     async def describe(self) -> pb.Mesh:
         """Unlike `mesh`, it has the load and the stages' figures of this moment."""
         try:
-            mesh: pb.Mesh = await self._membership.Describe(pb.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S)
+            mesh: pb.Mesh = await self._membership.Describe(
+                pb.DescribeRequest(), timeout=DESCRIBE_TIMEOUT_S, metadata=rpc.credentials()
+            )
         except grpc.aio.AioRpcError as error:
             raise from_rpc(error, "scheduler") from None
         return mesh
@@ -61,7 +63,7 @@ class Upstream:
             raise ApiError(400, "the mesh runs with --skip-tokenizer-init; send token ids to /v1/completions")
         stub = tokenizer_pb2_grpc.TokenizerStub(self._channel(random.choice(self._serving(pb.ROLE_TOKENIZER))))
         try:
-            return await getattr(stub, method)(request, timeout=CALL_TIMEOUT_S)
+            return await getattr(stub, method)(request, timeout=CALL_TIMEOUT_S, metadata=rpc.credentials())
         except grpc.aio.AioRpcError as error:
             raise from_rpc(error, "tokenizer") from None
 

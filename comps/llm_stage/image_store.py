@@ -51,7 +51,9 @@ class ImageStore:
         assembler, tensor = TensorAssembler(), None
         async with rpc.open_channel(order.encoder) as channel:
             encoder = vision_encoder_pb2_grpc.VisionEncoderStub(channel)
-            async for frame in encoder.Embed(vision_encoder_pb2.EmbedRequest(key=order.key)):
+            async for frame in encoder.Embed(
+                vision_encoder_pb2.EmbedRequest(key=order.key), metadata=rpc.credentials()
+            ):
                 tensor = assembler.add(frame)
         if tensor is None or tensor.shape != (order.num_rows, self._hidden_size):
             raise BadInputError(f"it sent no embeddings of shape {(order.num_rows, self._hidden_size)}")

@@ -1,15 +1,16 @@
 """Loads the layers of an assignment and sizes the KV pool."""
 
 import logging
-import time
 
 from ..common import host
-from ..common.errors import VlmeshError
+from ..common.devices import select_gpus
+from ..common.errors import VlmeshError, one_line
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
+from ..models.footprint import Footprint
 from ..v1 import membership_pb2 as pb
 from .backends.base import BackendConfig
-from .precision import choose_precision
+from .capacity import check_tensor_parallel_size, set_up
 from .runner import Runner
 from .settings import StageSettings
 from .weights import StageWeights
@@ -18,44 +19,79 @@ log = logging.getLogger(__name__)
 
 
 class Loader:
-    """Keeps what it loaded, so an epoch with the same layers starts at once. Call it on the compute thread."""
+    """Keeps what it loaded, so an epoch with the same layers starts at once. Call `load` on the compute thread."""
 
     def __init__(self, settings: StageSettings, checkpoint: Checkpoint, model: Model) -> None:
+        check_tensor_parallel_size(model.decoder, settings.tensor_parallel_size)
         self._settings = settings
         self._checkpoint = checkpoint
         self.model = model
-        self._memory_bytes = settings.memory or host.memory_bytes()
+        cpu_only = settings.backend == "openvino" or settings.quantization
+        gpus = () if cpu_only else select_gpus(settings, settings.tensor_parallel_size)
+        self._setup = set_up(settings, gpus)
         self._num_threads = settings.threads or host.default_threads()
-        self._precision = choose_precision(settings.backend, settings.dtype, settings.quantization)
         self._runner: Runner | None = None
+        if gpus and settings.dtype in ("auto", "bfloat16") and self._setup.precision.arithmetic == "float16":
+            log.warning("%s has no bfloat16, so this stage computes in float16", gpus[0].name)
+        if settings.cpu_offload_gb and not gpus:
+            log.info("--cpu-offload-gb has no effect: this stage computes on the CPU, where its weights already are")
 
     def offer(self) -> pb.StageStatus:
         """What the planner needs to know before anything is loaded."""
-        settings = self._settings
         return pb.StageStatus(
-            backend=settings.backend,
-            memory_bytes=self._memory_bytes,
-            bytes_per_weight=self._precision.bytes_per_weight,
+            backend=self._setup.backend,
+            capacity=self._setup.capacity,
+            devices=self._setup.devices,
             host_id=host.host_id(),
             cpus=host.cpus(),
             num_threads=self._num_threads,
-            index=settings.stage_index,
+            index=self._settings.stage_index,
         )
 
-    def load(self, assignment: pb.Assignment) -> Runner:
-        settings = self._settings
-        layers = range(assignment.layers.first, assignment.layers.end)
-        config = BackendConfig(self.model.decoder, layers, assignment.block_size, self._precision, self._num_threads)
-        if self._runner is None or self._runner.config != config:
-            self._runner = None  # frees the old layers before the new ones load
-            started = time.monotonic()
-            self._runner = Runner(settings.backend, config, StageWeights(self._checkpoint, self.model, layers))
-            log.debug("loaded layers %d:%d in %.1f s", layers.start, layers.stop, time.monotonic() - started)
+    def failure(self) -> str:
         runner = self._runner
-        kv_bytes = settings.kv_cache_memory or max(self._memory_bytes - runner.weight_bytes, 0) // 4
-        num_blocks = min(kv_bytes // runner.block_bytes, assignment.max_num_blocks)
+        return runner.backend.failure() if runner else ""
+
+    def load(self, assignment: pb.Assignment) -> Runner:
+        try:
+            return self._load(assignment)
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch's, which this module must not import
+                raise
+            raise VlmeshError(
+                f"the GPU is full; lower --gpu-memory-utilization if other programs use it: {one_line(error)[:200]}"
+            ) from None
+
+    def _load(self, assignment: pb.Assignment) -> Runner:
+        setup, workload = self._setup, assignment.workload
+        layers = range(assignment.layers.first, assignment.layers.end)
+        footprint = Footprint.of_layers(self.model.decoder, setup.capacity, workload, layers)
+        config = BackendConfig(
+            self.model.decoder.for_context(assignment.max_model_len),
+            layers,
+            assignment.block_size,
+            setup.precision,
+            self._num_threads,
+            setup.devices,
+            footprint.num_offloaded_layers,
+            self._checkpoint.name,
+            self._checkpoint.revision,
+            assignment.max_model_len,
+        )
+        if self._runner is None or self._runner.config != config:
+            self._unload()
+            weights = StageWeights(self._checkpoint, self.model, layers, 0, len(setup.devices))
+            self._runner = Runner(setup.backend, config, weights)
+        runner = self._runner
+        pool_bytes = footprint.pool_bytes * len(setup.devices)
+        num_blocks = min(pool_bytes // runner.block_bytes, assignment.max_num_blocks)
         if not num_blocks:
-            raise VlmeshError(f"--kv-cache-memory is {kv_bytes} bytes, and one block takes {runner.block_bytes}")
+            raise VlmeshError(f"the KV pool has {pool_bytes} bytes, and one block takes {runner.block_bytes}")
         if num_blocks != runner.num_blocks:
             runner.allocate(num_blocks)
         return runner
+
+    def _unload(self) -> None:
+        runner, self._runner = self._runner, None
+        if runner:
+            runner.backend.close()

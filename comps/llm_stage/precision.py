@@ -1,9 +1,10 @@
-"""What --dtype and --quantization come to for a back end on this machine."""
+"""What --dtype and --quantization come to for a back end on a device."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 from ..common import host
+from ..common.devices import Gpu
 from ..common.settings import DTypeName
 
 Float = Literal["float32", "bfloat16", "float16"]
@@ -16,24 +17,30 @@ class Precision:
 
     arithmetic: Float
     kv_cache: Float
+    bytes_per_weight: float
     int8: bool = False
 
-    @property
-    def bytes_per_weight(self) -> float:
-        """In memory, a weight is as wide as the arithmetic. At int8, 64 weights share a float32 scale."""
-        return 1 + 4 / 64 if self.int8 else 4 if self.arithmetic == "float32" else 2
+
+def choose_precision(
+    backend: str, dtype: DTypeName, quantization: str | None = None, gpus: tuple[Gpu, ...] = ()
+) -> Precision:
+    """Unless told otherwise, the arithmetic follows the hardware, whatever the weights are stored in."""
+    if backend == "openvino":
+        return _for_openvino(dtype, int8=quantization == "int8")
+    if dtype == "float32" or (dtype == "auto" and not gpus and not host.has_fast_bfloat16()):
+        return Precision("float32", "float32", "float32", 4)
+    has_bfloat16 = all(gpu.has_bfloat16 for gpu in gpus)
+    narrow: Float = "bfloat16" if dtype != "float16" and has_bfloat16 else "float16"
+    native = bool(gpus) or (narrow == "bfloat16" and host.has_fast_bfloat16())
+    return Precision(narrow, narrow if native else "float32", narrow, 2)
 
 
-def choose_precision(backend: str, dtype: DTypeName, quantization: str | None = None) -> Precision:
-    """Unless told otherwise, the arithmetic follows the CPU, whatever the weights are stored in."""
-    int8 = quantization == "int8"
-    if dtype == "float32":
-        return Precision(dtype, dtype, dtype, int8)
-    if backend == "torch":
-        chosen: Float = dtype if dtype != "auto" else "bfloat16" if host.has_fast_bfloat16() else "float32"
-        return Precision(chosen, chosen, chosen)
+def _for_openvino(dtype: DTypeName, int8: bool) -> Precision:
+    """In memory a weight is as wide as the arithmetic. At int8, 64 weights share a float32 scale."""
     weights = None if dtype == "auto" else dtype
     # int8 weights are multiplied by activations that are quantised on the fly, which starts from float32.
     if host.has_fast_bfloat16() and (dtype == "bfloat16" or (dtype == "auto" and not int8)):
-        return Precision(weights, "bfloat16", "bfloat16", int8)
-    return Precision(weights, "float32", "float16", int8)
+        return Precision(weights, "bfloat16", "bfloat16", 1 + 4 / 64 if int8 else 2, int8)
+    return Precision(
+        weights, "float32", "float32" if dtype == "float32" else "float16", 1 + 4 / 64 if int8 else 4, int8
+    )

@@ -20,15 +20,15 @@ class Runner:
     def __init__(self, backend: str, config: BackendConfig, weights: StageWeights) -> None:
         self.config = config
         self._rope = Rope(config.spec)
-        self._backend = load_backend(backend, config, weights)
+        self.backend = load_backend(backend, config, weights)
         self._embedding = weights.read(EMBEDDING) if EMBEDDING in weights else None
-        self.weight_bytes = self._backend.weight_bytes + (0 if self._embedding is None else self._embedding.nbytes)
-        self.block_bytes = self._backend.block_bytes
+        self.weight_bytes = self.backend.weight_bytes + (0 if self._embedding is None else self._embedding.nbytes)
+        self.block_bytes = self.backend.block_bytes
         self.num_blocks = 0
 
     def allocate(self, num_blocks: int) -> None:
         """Makes the KV pool, then runs two steps so that the first request does not pay for lazy set-up."""
-        self._backend.allocate(num_blocks)
+        self.backend.allocate(num_blocks)
         self.num_blocks = num_blocks
         for num_tokens in (8, 1):
             chunk = pb.Chunk(num_tokens=num_tokens, block_ids=[0], sampling={})
@@ -51,7 +51,7 @@ class Runner:
         """Hidden states, or on the last stage the logits of the chunks that sample. The next call may reuse them."""
         if hidden.shape != (expected := (len(step.token_ids), self.config.spec.hidden_size)):
             raise BadInputError(f"hidden states have shape {hidden.shape}, where {expected} was due")
-        return self._backend.forward(self._batch(step), hidden.astype(np.float32, copy=False))
+        return self.backend.forward(self._batch(step), hidden.astype(np.float32, copy=False))
 
     @staticmethod
     def sample(step: pb.Step, logits: Array) -> list[int]:

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from prometheus_client import Counter, Gauge, Histogram
 
 from ..common import rpc
-from ..common.errors import BadInputError, one_line
+from ..common.errors import BadInputError, VlmeshError, one_line
 from ..common.link import StageLink
-from ..common.member import MeshClient
+from ..common.member import HEARTBEAT_S, MeshClient
 from ..common.monitor import LATENCY_BUCKETS
 from ..common.service import Endpoint, run_together
 from ..common.tensors import DTYPES, Array
@@ -71,6 +71,12 @@ class Stage(stage_pb2_grpc.StageServicer):
             assignment = await self._assignments.get()
             if assignment is self._assignment:
                 await self._take_post(assignment)
+
+    async def watch_backend(self) -> None:
+        """A stage that has lost a rank ends, which tells the scheduler."""
+        while not (failure := self._loader.failure()):  # noqa: ASYNC110 (nothing signals a rank's end)
+            await asyncio.sleep(HEARTBEAT_S)
+        raise VlmeshError(failure)
 
     def _on_directive(self, directive: pb.Directive) -> None:
         kind, epoch = directive.WhichOneof("kind"), self._status.epoch
@@ -167,7 +173,7 @@ async def run(settings: StageSettings) -> None:
     endpoint = Endpoint(pb.ROLE_LLM_STAGE, settings)
     checkpoint, model = await asyncio.to_thread(open_model, settings.model, settings.revision)
     endpoint.member.model_revision = checkpoint.revision
-    stage = Stage(endpoint, Loader(settings, checkpoint, model), settings.scheduler)
+    stage = Stage(endpoint, await asyncio.to_thread(Loader, settings, checkpoint, model), settings.scheduler)
     stage_pb2_grpc.add_StageServicer_to_server(stage, endpoint.server)
     await endpoint.start(pb.STATE_STANDBY)
-    await run_together(stage.mesh.run(), stage.follow_assignments())
+    await run_together(stage.mesh.run(), stage.follow_assignments(), stage.watch_backend())

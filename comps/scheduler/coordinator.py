@@ -9,18 +9,18 @@ from typing import Any
 from ..common.errors import VlmeshError
 from ..common.member import role_name, state_name
 from ..models.family import Model
+from ..models.footprint import BLOCK_SIZE
 from ..v1 import membership_pb2 as pb
 from ..v1 import tensor_pb2
 from .core import Core, Counters, Limits
 from .members import Peer, choose_stages
 from .pipeline import Pipeline
-from .planner import Capacity, count_lanes, split_layers
+from .planner import count_lanes, max_pool_blocks, plan_layers
 from .settings import SchedulerSettings
 from .store import Snapshot, Store, StoreWriter
 
 log = logging.getLogger(__name__)
 
-BLOCK_SIZE = 32  # the only size that OpenVINO's paged attention takes on a CPU
 MAX_IMAGE_ROWS = 16384
 
 _WIRE_DTYPES = {
@@ -156,8 +156,7 @@ class Coordinator:
         stages = choose_stages(self._peers, self._num_stages)
         if stages is None:
             return
-        capacities = [Capacity(peer.status.stage.memory_bytes, peer.status.stage.bytes_per_weight) for peer in stages]
-        layers = self._settings.manual_split() or split_layers(self._spec, capacities)
+        layers, workload = plan_layers(self._spec, [peer.status.stage.capacity for peer in stages], self._settings)
         self._epoch = 1 + max(self._epoch, *(peer.status.stage.epoch for peer in self._peers))
         self._plan = Plan(self._epoch, stages, layers)
         max_len = self._settings.max_model_len or self._spec.max_positions
@@ -170,7 +169,8 @@ class Coordinator:
                 block_size=BLOCK_SIZE,
                 wire_dtype=_WIRE_DTYPES[self._settings.dtype],
                 max_model_len=max_len,
-                max_num_blocks=min(self._settings.max_num_seqs * -(-max_len // BLOCK_SIZE) * 2, 1 << 22),
+                max_num_blocks=max_pool_blocks(self._spec, self._settings),
+                workload=workload,
             )
             peer.send(pb.Directive(assignment=assignment))
         for peer in self._peers:

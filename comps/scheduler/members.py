@@ -32,4 +32,5 @@ def choose_stages(peers: list[Peer], num_stages: int) -> list[Peer] | None:
         if stage.HasField("index") and stage.index < num_stages and stage.index not in places:
             places[stage.index] = peer
             free.remove(peer)
+    free.sort(key=lambda peer: peer.status.address.rpartition(":")[0])  # so that a host's stages follow each other
     return [places.get(index) or free.pop(0) for index in range(num_stages)]

@@ -1,49 +1,78 @@
-"""Splits a decoder's layers between stages."""
+"""Splits a decoder's layers between stages. The scheduler, `vlmesh serve` and `vlmesh plan` all use it."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..common.errors import VlmeshError
+from ..models.footprint import BLOCK_SIZE, Footprint
 from ..models.spec import DecoderSpec
-from ..v1.membership_pb2 import StageStatus
+from ..v1.membership_pb2 import Capacity, StageStatus, Workload
 from .layer_split import ranges_of
+from .settings import SchedulerOptions
+
+# Without --max-model-len, balance is given up for a context this long, but not for a longer one.
+WANTED_CONTEXT = 8192
+SHORTEST_CONTEXT = 512
 
 
-@dataclass(frozen=True)
-class Capacity:
-    """What one stage has to offer."""
-
-    memory_bytes: float = float("inf")
-    bytes_per_weight: float = 2.0
+class NoRoomError(VlmeshError):
+    """The model does not fit these stages. More of them might do."""
 
 
-def split_layers(spec: DecoderSpec, stages: Sequence[Capacity]) -> list[range]:
-    """Minimises the slowest stage's time, with at least one layer each and weights that fit in memory.
+def plan_layers(
+    spec: DecoderSpec, stages: Sequence[Capacity], options: SchedulerOptions
+) -> tuple[list[range], Workload]:
+    """The split, and the workload that it has room for. Unless the context is given, it is halved until one fits."""
+    context = options.max_model_len or min(spec.max_positions, WANTED_CONTEXT)
+    while True:
+        workload = Workload(
+            max_step_tokens=min(options.max_num_batched_tokens, options.max_num_seqs * context),
+            max_num_seqs=min(options.max_num_seqs, options.max_num_batched_tokens),
+            context=context,
+        )
+        layers = options.manual_split() or split_layers(spec, stages, workload)
+        footprints = [Footprint.of_layers(spec, c, workload, r) for c, r in zip(stages, layers, strict=True)]
+        if all(footprint.fits for footprint in footprints):
+            break
+        if options.max_model_len or context <= SHORTEST_CONTEXT:
+            index, worst = max(enumerate(footprints), key=lambda f: f[1].needed_bytes - f[1].capacity.memory_bytes)
+            raise NoRoomError(
+                f"the model does not fit {len(stages)} stage(s): with {worst.num_layers} layer(s) and a context of "
+                f"{context}, stage {index} needs {worst.needed_bytes / 2**30:.2f} GiB and has "
+                f"{worst.capacity.memory_bytes / 2**30:.2f}"
+            )
+        context //= 2
+    room = min(footprint.pool_tokens for footprint in footprints)
+    if room < (options.max_model_len or BLOCK_SIZE):
+        asked = f"--max-model-len {options.max_model_len}" if options.max_model_len else "a block"
+        raise NoRoomError(f"{asked} does not fit: --kv-cache-memory holds {room} tokens")
+    return layers, workload
 
-    Time follows the weights that a step multiplies by, so the head counts and the embedding lookup does not.
+
+def split_layers(spec: DecoderSpec, stages: Sequence[Capacity], workload: Workload) -> list[range]:
+    """Minimises the slowest stage's time, with at least one layer each, within memory if any split is.
+
+    Time follows the weights that a rank multiplies by, so the head counts and the embedding lookup does not.
     Layers are alike, so giving each to the stage that it slows least is optimal.
     """
     if len(stages) > spec.num_layers:
         raise VlmeshError(f"{len(stages)} stages need a layer each, but the model has {spec.num_layers}")
-    last = len(stages) - 1
+    last, counts = len(stages) - 1, [1] * len(stages)
 
-    def cost(index: int, num_layers: int) -> int:
-        return num_layers * spec.layer_parameters + (index == last) * spec.head_parameters
+    def burden(index: int) -> tuple[int, float]:
+        """Of one more layer: the bytes that it would lack, then the time."""
+        footprint = Footprint.of(spec, stages[index], workload, counts[index] + 1, index == 0, index == last)
+        weights = (counts[index] + 1) * spec.layer_parameters + (index == last) * spec.head_parameters
+        return max(footprint.needed_bytes - stages[index].memory_bytes, 0), weights / max(stages[index].num_ranks, 1)
 
-    def fits(index: int, num_layers: int) -> bool:
-        parameters = cost(index, num_layers) + (index == 0) * spec.head_parameters
-        return parameters * stages[index].bytes_per_weight <= stages[index].memory_bytes
-
-    counts = [0] * len(stages)
-    for placed in range(spec.num_layers):
-        candidates = [placed] if placed <= last else range(len(stages))
-        roomy = [index for index in candidates if fits(index, counts[index] + 1)]
-        if not roomy:
-            sizes = ", ".join(f"{stage.memory_bytes / 2**30:.2f}" for stage in stages)
-            raise VlmeshError(f"the weights do not fit in stages of {sizes} GiB; add stages or memory")
-        counts[min(roomy, key=lambda index: cost(index, counts[index] + 1))] += 1
+    for _ in range(spec.num_layers - len(stages)):
+        counts[min(range(len(stages)), key=burden)] += 1
     return ranges_of(counts)
+
+
+def max_pool_blocks(spec: DecoderSpec, options: SchedulerOptions) -> int:
+    """Enough for all running sequences at full length, and as much again for the prefix cache."""
+    return min(2 * options.max_num_seqs * -(-(options.max_model_len or spec.max_positions) // BLOCK_SIZE), 1 << 22)
 
 
 def count_lanes(stages: Sequence[StageStatus]) -> int:
@@ -53,7 +82,11 @@ def count_lanes(stages: Sequence[StageStatus]) -> int:
         by_host[stage.host_id].append(stage)
     lanes = 0
     for neighbours in by_host.values():
-        num_cpus = len({cpu for stage in neighbours for cpu in stage.cpus})
-        threads = max(1, *(stage.num_threads for stage in neighbours))
-        lanes += min(len(neighbours), max(1, num_cpus // threads))
+        on_cpus = [stage for stage in neighbours if not stage.capacity.on_gpu]
+        # In containers every stage calls its GPU cuda:0, so a stage on a GPU always counts.
+        lanes += len(neighbours) - len(on_cpus)
+        if on_cpus:
+            num_cpus = len({cpu for stage in on_cpus for cpu in stage.cpus})
+            threads = max(1, *(stage.num_threads for stage in on_cpus))
+            lanes += min(len(on_cpus), max(1, num_cpus // threads))
     return lanes

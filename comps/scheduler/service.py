@@ -83,6 +83,9 @@ class MembershipService(membership_pb2_grpc.MembershipServicer):
         model = self._coordinator.model
         if status.role not in _JOINING_ROLES or not status.incarnation or not status.address:
             return "the first report must be a status with a role, an incarnation and an address"
+        capacity = status.stage.capacity
+        if status.role == pb.ROLE_LLM_STAGE and not (capacity.bytes_per_weight > 0 and capacity.bytes_per_kv_value):
+            return "a stage must state its capacity"
         if status.role != pb.ROLE_GATEWAY and status.model_revision != model.revision:
             return f"it has model revision {status.model_revision[:40]!r}, but the mesh serves {model.revision!r}"
         return ""

@@ -67,11 +67,43 @@ class LayerRange(_message.Message):
     end: int
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
-class StageStatus(_message.Message):
-    __slots__ = ("backend", "memory_bytes", "bytes_per_weight", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images")
-    BACKEND_FIELD_NUMBER: _ClassVar[int]
+class Capacity(_message.Message):
+    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes")
+    NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
+    ON_GPU_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
+    RUNTIME_BYTES_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    BYTES_PER_KV_VALUE_FIELD_NUMBER: _ClassVar[int]
+    OFFLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KV_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    num_ranks: int
+    on_gpu: bool
+    memory_bytes: int
+    runtime_bytes: int
+    bytes_per_weight: float
+    bytes_per_activation: int
+    bytes_per_kv_value: int
+    offload_bytes: int
+    kv_cache_bytes: int
+    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ...) -> None: ...
+
+class Workload(_message.Message):
+    __slots__ = ("max_step_tokens", "max_num_seqs", "context")
+    MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
+    CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    max_step_tokens: int
+    max_num_seqs: int
+    context: int
+    def __init__(self, max_step_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., context: _Optional[int] = ...) -> None: ...
+
+class StageStatus(_message.Message):
+    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images")
+    BACKEND_FIELD_NUMBER: _ClassVar[int]
+    CAPACITY_FIELD_NUMBER: _ClassVar[int]
+    DEVICES_FIELD_NUMBER: _ClassVar[int]
     HOST_ID_FIELD_NUMBER: _ClassVar[int]
     CPUS_FIELD_NUMBER: _ClassVar[int]
     NUM_THREADS_FIELD_NUMBER: _ClassVar[int]
@@ -86,8 +118,8 @@ class StageStatus(_message.Message):
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     NUM_IMAGES_FIELD_NUMBER: _ClassVar[int]
     backend: str
-    memory_bytes: int
-    bytes_per_weight: float
+    capacity: Capacity
+    devices: _containers.RepeatedScalarFieldContainer[str]
     host_id: str
     cpus: _containers.RepeatedScalarFieldContainer[int]
     num_threads: int
@@ -101,7 +133,7 @@ class StageStatus(_message.Message):
     last_step_finished: int
     busy_seconds: float
     num_images: int
-    def __init__(self, backend: _Optional[str] = ..., memory_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ...) -> None: ...
+    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("status", "result", "prefetched", "link_failure")
@@ -146,7 +178,7 @@ class Directive(_message.Message):
     def __init__(self, mesh: _Optional[_Union[Mesh, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., prefetch: _Optional[_Union[Prefetch, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
 
 class Assignment(_message.Message):
-    __slots__ = ("epoch", "index", "layers", "next_address", "block_size", "wire_dtype", "max_model_len", "max_num_blocks")
+    __slots__ = ("epoch", "index", "layers", "next_address", "block_size", "wire_dtype", "max_model_len", "max_num_blocks", "workload")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     LAYERS_FIELD_NUMBER: _ClassVar[int]
@@ -155,6 +187,7 @@ class Assignment(_message.Message):
     WIRE_DTYPE_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    WORKLOAD_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     index: int
     layers: LayerRange
@@ -163,7 +196,8 @@ class Assignment(_message.Message):
     wire_dtype: _tensor_pb2.DType
     max_model_len: int
     max_num_blocks: int
-    def __init__(self, epoch: _Optional[int] = ..., index: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., next_address: _Optional[str] = ..., block_size: _Optional[int] = ..., wire_dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., max_model_len: _Optional[int] = ..., max_num_blocks: _Optional[int] = ...) -> None: ...
+    workload: Workload
+    def __init__(self, epoch: _Optional[int] = ..., index: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., next_address: _Optional[str] = ..., block_size: _Optional[int] = ..., wire_dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., max_model_len: _Optional[int] = ..., max_num_blocks: _Optional[int] = ..., workload: _Optional[_Union[Workload, _Mapping]] = ...) -> None: ...
 
 class Prefetch(_message.Message):
     __slots__ = ("epoch", "ticket", "key", "encoder", "num_rows")

@@ -27,6 +27,9 @@ if _version_not_supported:
 
 class MembershipStub:
     """How services find each other and get their work. The scheduler serves it.
+
+    If the mesh has a token, every call to any of its services carries it in the metadata key `vlmesh-token`.
+    A call without it ends with UNAUTHENTICATED. Only gRPC's health service is open to all.
     """
 
     def __init__(self, channel):
@@ -49,6 +52,9 @@ class MembershipStub:
 
 class MembershipServicer:
     """How services find each other and get their work. The scheduler serves it.
+
+    If the mesh has a token, every call to any of its services carries it in the metadata key `vlmesh-token`.
+    A call without it ends with UNAUTHENTICATED. Only gRPC's health service is open to all.
     """
 
     def Join(self, request_iterator, context):
@@ -90,6 +96,9 @@ def add_MembershipServicer_to_server(servicer, server):
  # This class is part of an EXPERIMENTAL API.
 class Membership:
     """How services find each other and get their work. The scheduler serves it.
+
+    If the mesh has a token, every call to any of its services carries it in the metadata key `vlmesh-token`.
+    A call without it ends with UNAUTHENTICATED. Only gRPC's health service is open to all.
     """
 
     @staticmethod

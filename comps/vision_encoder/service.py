@@ -5,6 +5,7 @@ import asyncio
 import grpc
 
 from ..common import host, rpc
+from ..common.devices import select_gpus
 from ..common.errors import VlmeshError
 from ..common.member import MeshClient
 from ..common.service import Endpoint
@@ -18,7 +19,7 @@ from .towers import load_tower
 
 
 class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
-    def __init__(self, encoder: Encoder, max_auto_tiles: int) -> None:
+    def __init__(self, encoder: Encoder, max_auto_tiles: int | None) -> None:
         self._encoder = encoder
         self._max_tiles = {pb.DETAIL_AUTO: max_auto_tiles, pb.DETAIL_LOW: 1, pb.DETAIL_HIGH: None}
 
@@ -40,19 +41,24 @@ class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
             await context.write(frame)
 
 
-def _load(settings: EncoderSettings) -> tuple[str, Encoder]:
+def _load(settings: EncoderSettings) -> tuple[str, EncoderService]:
     checkpoint, model = open_model(settings.model, settings.revision)
     if model.vision is None:
         raise VlmeshError(f"{settings.model} is a text model, so it needs no vision-encoder")
-    tower = load_tower(checkpoint, model.vision, settings.dtype, settings.threads or host.default_threads())
-    revision = checkpoint.revision
-    return revision, Encoder(model.vision, tower, revision, settings.encoder_cache_memory, settings.max_image_pixels)
+    gpus = select_gpus(settings, 1)
+    device = f"cuda:{gpus[0].index}" if gpus else "cpu"
+    tower = load_tower(checkpoint, model.vision, settings.dtype, settings.threads or host.default_threads(), device)
+    encoder = Encoder(
+        model.vision, tower, checkpoint.revision, settings.encoder_cache_memory, settings.max_image_pixels
+    )
+    return checkpoint.revision, EncoderService(
+        encoder, settings.max_image_tiles or (None if gpus else CPU_MAX_IMAGE_TILES)
+    )
 
 
 async def run(settings: EncoderSettings) -> None:
     endpoint = Endpoint(membership_pb2.ROLE_VISION_ENCODER, settings)
-    endpoint.member.model_revision, encoder = await asyncio.to_thread(_load, settings)
-    service = EncoderService(encoder, settings.max_image_tiles or CPU_MAX_IMAGE_TILES)
+    endpoint.member.model_revision, service = await asyncio.to_thread(_load, settings)
     vision_encoder_pb2_grpc.add_VisionEncoderServicer_to_server(service, endpoint.server)
     await endpoint.start(membership_pb2.STATE_SERVING)
     await MeshClient(settings.scheduler, endpoint.member).run()

@@ -3,6 +3,7 @@
 from pydantic import ByteSize, Field
 
 from ..common.settings import (
+    DeviceSettings,
     GrpcServiceSettings,
     MemberOptions,
     ModelOptions,
@@ -16,7 +17,9 @@ CPU_MAX_IMAGE_TILES = 5
 
 class EncoderOptions(Settings):
     max_image_tiles: int | None = Field(
-        None, ge=1, description=f"The most tiles of an image at detail auto. Default: {CPU_MAX_IMAGE_TILES}."
+        None,
+        ge=1,
+        description=f"The most tiles at detail auto. Default: {CPU_MAX_IMAGE_TILES} on a CPU, else all.",
     )
     encoder_cache_memory: ByteSize = Field(
         ByteSize(256 << 20), description="Room for the embeddings of images seen before, as in 256MiB."
@@ -25,6 +28,6 @@ class EncoderOptions(Settings):
 
 
 class EncoderSettings(
-    EncoderOptions, PrecisionOptions, ThreadOptions, ModelOptions, MemberOptions, GrpcServiceSettings
+    EncoderOptions, DeviceSettings, PrecisionOptions, ThreadOptions, ModelOptions, MemberOptions, GrpcServiceSettings
 ):
     pass

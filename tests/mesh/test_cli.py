@@ -3,22 +3,11 @@ import os
 import signal
 import socket
 
-import psutil
 import pytest
 
-from support.mesh import serve, vlmesh, wait_for
+from support.mesh import running, serve, vlmesh, wait_for
 from support.pictures import noise, user
 from vlmesh.common.network import free_port
-
-
-def running(processes):
-    def runs(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if runs(process)]
 
 
 def test_serve_shows_its_map_and_ctrl_c_leaves_no_process(tiny_text):
@@ -50,6 +39,9 @@ def test_without_redis_the_store_is_in_memory_and_children_die_with_serve(tiny_t
         ("--pipeline-parallel-size 5", "more than the model's 4 layers"),
         ("--backend openvino,torch --pipeline-parallel-size 3", "2 back ends for 3 stages"),
         ("--backend torch --quantization int8", "needs the openvino back end"),
+        ("--tensor-parallel-size 3", "these sizes do: 1, 2, 4"),
+        ("--memory 0.1,0.1", "the model does not fit 2 stage(s)"),
+        ("--kv-cache-memory 64KiB --max-model-len 4000", "--max-model-len 4000 does not fit"),
         ("--layer-split 1,1", "covers 2 layers"),
         ("--max-model-len 9000", "limit of 8192"),
         ("--kv-cache-memory lots", "--kv-cache-memory lots"),
@@ -64,12 +56,6 @@ def test_an_impossible_flag_gets_one_line(tiny_text, flags, cause):
     assert result.returncode != 0
     assert line.startswith("vlmesh: error: ")
     assert cause in line
-
-
-def test_a_context_that_does_not_fit_the_kv_cache_stops_the_start(tiny_text):
-    result = vlmesh("serve", tiny_text, "--port", 0, "--kv-cache-memory", "64KiB", "--max-model-len", 4000)
-    assert result.returncode == 1
-    assert "--max-model-len 4000 does not fit" in result.stderr.splitlines()[-1]
 
 
 def test_other_mistakes_get_one_line(tiny_text, tmp_path):

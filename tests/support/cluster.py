@@ -35,8 +35,9 @@ class Cluster(contextlib.ExitStack):
         process.__exit__()
 
     def replace_stages(self, backends, flags=""):
-        for stage in self.stages:
-            self.stop(stage)
+        for process in filter(None, [self.scheduler, *self.stages]):
+            self.stop(process)
+        self.scheduler = None
         self.stages = [
             self.start("llm-stage", self.model, "--backend", backend, "--stage-index", index, *flags.split())
             for index, backend in enumerate(backends)

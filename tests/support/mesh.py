@@ -42,11 +42,11 @@ def vlmesh(*arguments, env=None, stdin=""):
 class Process:
     """One `vlmesh` command in the background, with its output in a file."""
 
-    def __init__(self, *arguments, env=None):
+    def __init__(self, *arguments, env=None, prefix=()):
         descriptor, name = tempfile.mkstemp(prefix="vlmesh-test-", suffix=".log")
         self._log = Path(name)
         self.popen = subprocess.Popen(
-            [*VLMESH, *map(str, arguments)],
+            [*prefix, *VLMESH, *map(str, arguments)],
             stdout=descriptor,
             stderr=subprocess.STDOUT,
             env=os.environ | (env or {}),
@@ -144,11 +144,14 @@ def token_ids(response):
 
 
 @contextlib.contextmanager
-def serve(model, flags="", env=None):
+def serve(model, flags="", env=None, while_starting=None):
     port = free_port()
     with Process("serve", model, "--port", port, *flags.split(), env=env) as process:
         api = Api(port)
         api.process = process
+
+        if while_starting:
+            while_starting(process)
 
         def ready():
             assert process.popen.poll() is None, process.log
@@ -196,3 +199,13 @@ def frozen(pid):
 def together(*calls):
     with ThreadPoolExecutor(len(calls)) as pool:
         return [future.result() for future in [pool.submit(call) for call in calls]]
+
+
+def running(processes):
+    def runs(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if runs(process)]

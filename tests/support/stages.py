@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from vlmesh.common.devices import visible_gpus
 from vlmesh.llm_stage.backends.base import BackendConfig
 from vlmesh.llm_stage.precision import choose_precision
 from vlmesh.llm_stage.runner import Runner
@@ -14,14 +15,22 @@ BLOCK = 32
 
 
 class Stages:
-    def __init__(self, folder, backends, counts, dtype="float32", quantization=None, num_blocks=256):
+    def __init__(self, folder, backends, counts, dtype="float32", quantization=None, num_blocks=256, **options):
         checkpoint, model = open_model(str(folder))
         self.runners = []
         for backend, layers in zip(backends, ranges_of(counts), strict=True):
-            config = BackendConfig(model.decoder, layers, BLOCK, choose_precision(backend, dtype, quantization), 2)
-            self.runners.append(Runner(backend, config, StageWeights(checkpoint, model, layers)))
+            on_gpu = "cuda" in options.get("devices", [""])[0]
+            precision = choose_precision(backend, dtype, quantization, visible_gpus() if on_gpu else ())
+            source = {"model": str(folder), "max_model_len": model.decoder.max_positions}
+            config = BackendConfig(model.decoder, layers, BLOCK, precision, 2, **source | options)
+            weights = StageWeights(checkpoint, model, layers, 0, len(config.devices))
+            self.runners.append(Runner(backend, config, weights))
             self.runners[-1].allocate(num_blocks)
         self._free = np.random.default_rng(0).permutation(num_blocks).tolist()
+
+    def close(self):
+        for runner in self.runners:
+            runner.backend.close()
 
     def logits(self, sequences, chunk_size, image=None):
         """Runs the sequences together on scattered blocks. Gives, for each, the logits after every chunk.

@@ -6,9 +6,10 @@ from hypothesis import strategies as st
 
 from vlmesh.common.errors import VlmeshError
 from vlmesh.models import llama
+from vlmesh.models.footprint import Footprint
 from vlmesh.scheduler.layer_split import parse_layer_split
-from vlmesh.scheduler.planner import Capacity, count_lanes, split_layers
-from vlmesh.v1.membership_pb2 import StageStatus
+from vlmesh.scheduler.planner import count_lanes, split_layers
+from vlmesh.v1.membership_pb2 import Capacity, StageStatus, Workload
 
 
 def spec(num_layers, vocab_size=49152):
@@ -16,32 +17,45 @@ def spec(num_layers, vocab_size=49152):
     return llama.decoder_spec(sizes | {"num_hidden_layers": num_layers, "vocab_size": vocab_size})
 
 
-def test_the_head_counts_and_the_embedding_does_not():
-    assert split_layers(spec(30), [Capacity()] * 2) == [range(19), range(19, 30)]
+WORKLOAD = Workload(max_step_tokens=16, max_num_seqs=1, context=64)
 
 
-@given(st.integers(1, 12), st.integers(1, 60000), st.lists(st.integers(5, 300), min_size=1, max_size=4))
+def capacity(memory=1 << 50):
+    return Capacity(num_ranks=1, memory_bytes=memory, bytes_per_weight=2, bytes_per_activation=2, bytes_per_kv_value=2)
+
+
+def counts(decoder, stages):
+    return [len(layers) for layers in split_layers(decoder, stages, WORKLOAD)]
+
+
+def test_p5_plans_are_balanced_with_the_head_counted():
+    assert counts(spec(30), [capacity()] * 2) == [19, 11]
+    assert counts(spec(30), [capacity()] * 4) == [10, 9, 9, 2]
+    assert counts(spec(61, vocab_size=12288), [capacity()] * 8) == [8] * 7 + [5]
+    with pytest.raises(VlmeshError, match="3 stages need a layer each, but the model has 2"):
+        counts(spec(2), [capacity()] * 3)
+
+
+def test_p5_the_embedding_counts_where_memory_is_short():
+    assert counts(spec(30), [capacity(165_000_000), capacity()]) == [15, 15]
+
+
+@given(st.integers(4, 12), st.integers(1, 60000), st.lists(st.integers(5, 300), min_size=1, max_size=4))
 def test_the_split_is_the_best_of_all_that_fit(num_layers, vocab_size, megabytes):
     decoder, last = spec(num_layers, vocab_size), len(megabytes) - 1
+    stages = [capacity(limit * 10**6) for limit in megabytes]
 
-    def costs(counts):
-        return [n * decoder.layer_parameters + (i == last) * decoder.head_parameters for i, n in enumerate(counts)]
+    def slowest(split):
+        return max(n * decoder.layer_parameters + (i == last) * decoder.head_parameters for i, n in enumerate(split))
 
-    def fits(counts):
-        sizes = [2 * (cost + (i == 0) * decoder.head_parameters) for i, cost in enumerate(costs(counts))]
-        return all(size <= limit * 1e6 for size, limit in zip(sizes, megabytes, strict=True))
+    def fits(split):
+        return all(Footprint.of(decoder, stages[i], WORKLOAD, n, i == 0, i == last).fits for i, n in enumerate(split))
 
     cuts = itertools.combinations(range(1, num_layers), last)
-    splits = [[b - a for a, b in itertools.pairwise([0, *cut, num_layers])] for cut in cuts]
-    possible = [counts for counts in splits if fits(counts)]
-    stages = [Capacity(limit * 1e6, 2) for limit in megabytes]
-    if not possible:
-        with pytest.raises(VlmeshError):
-            split_layers(decoder, stages)
-        return
-    counts = [len(layers) for layers in split_layers(decoder, stages)]
-    assert counts in possible
-    assert max(costs(counts)) == min(max(costs(other)) for other in possible)
+    possible = list(filter(fits, ([b - a for a, b in itertools.pairwise([0, *cut, num_layers])] for cut in cuts)))
+    ours = counts(decoder, stages)
+    assert fits(ours) == bool(possible)
+    assert slowest(ours) == min(map(slowest, possible or [ours]))
 
 
 @pytest.mark.parametrize("text", ["19,11", " 19 , 11 ", "0:19,19:30", "0-19,19-30"])
@@ -53,7 +67,7 @@ def test_manual_splits(text):
     ("text", "cause"),
     [("0:10,12:30", "gap"), ("0:10,8:30", "overlap"), ("30,0", "no layer"), ("1:30", "gap"), ("a,b", "expected")],
 )
-def test_broken_manual_splits(text, cause):
+def test_p5_broken_manual_splits(text, cause):
     with pytest.raises(ValueError, match=cause):
         parse_layer_split(text)
 
@@ -66,3 +80,4 @@ def test_lanes_are_stages_with_cores_of_their_own():
     assert count_lanes([stage("a", [0], 1), stage("a", [1], 1)]) == 2
     assert count_lanes([stage("a", range(64), 4)] * 3) == 3
     assert count_lanes([stage("a", [0, 1], 2), stage("a", [0, 1], 2), stage("b", [0, 1], 2)]) == 2
+    assert count_lanes([StageStatus(host_id="a", capacity={"on_gpu": True})] * 3) == 3

@@ -10,6 +10,6 @@ def load_backend(name: str, config: BackendConfig, weights: StageWeights) -> Bac
         from .openvino import OpenVinoBackend
 
         return OpenVinoBackend(config, weights)
-    from .torch import TorchBackend
+    from .torch import Decoder, RankGroup
 
-    return TorchBackend(config, weights)
+    return RankGroup(config, weights) if len(config.devices) > 1 else Decoder(config, weights)

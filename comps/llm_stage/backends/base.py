@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from ...common.tensors import Array
 from ...models.spec import DecoderSpec
 from ..precision import Precision
@@ -15,6 +17,15 @@ class BackendConfig:
     block_size: int
     precision: Precision
     num_threads: int
+    devices: tuple[str, ...] = ("cpu",)
+    """One per tensor-parallel rank."""
+
+    num_offloaded_layers: int = 0
+    model: str = ""
+    """With `revision` and `max_model_len`, it lets another rank's process arrive at the same spec and weights."""
+
+    revision: str | None = None
+    max_model_len: int = 0
 
     @property
     def has_head(self) -> bool:
@@ -37,6 +48,13 @@ class Batch:
     block_starts: Array
     logit_rows: Array
 
+    def slots(self, chunk: int, block_size: int) -> Array:
+        """Where in the pool each token of a chunk's sequence lies, up to the chunk's end."""
+        blocks = self.block_ids[self.block_starts[chunk] : self.block_starts[chunk + 1]].astype(np.int64)
+        length = self.num_past[chunk] + self.row_starts[chunk + 1] - self.row_starts[chunk]
+        slots: Array = (blocks[:, None] * block_size + np.arange(block_size)).ravel()[:length]
+        return slots
+
 
 class Backend(Protocol):
     """One thread at a time may call it."""
@@ -53,3 +71,9 @@ class Backend(Protocol):
 
         Writes the rows' keys and values to their blocks. The result may be overwritten by the next call.
         """
+
+    def failure(self) -> str:
+        """Why it can compute no more, or "". Any thread may ask."""
+
+    def close(self) -> None:
+        """Ends the processes that it started."""

@@ -72,3 +72,9 @@ class OpenVinoBackend:
         self._repacked = True
         output: Array = self._request.get_output_tensor().data
         return output.reshape(len(output), output.shape[-1])
+
+    def failure(self) -> str:
+        return ""
+
+    def close(self) -> None:
+        """Nothing outlives the object."""

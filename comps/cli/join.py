@@ -1,0 +1,27 @@
+"""`vlmesh join`: runs this machine's stages for a mesh whose scheduler is elsewhere."""
+
+import logging
+
+from ..common.logs import configure_logging
+from ..common.network import address_facing
+from ..models import open_model
+from .launch import Launcher
+from .placement import Machine, place
+from .settings import JoinSettings
+from .supervisor import Supervisor, until_interrupted
+
+log = logging.getLogger(__name__)
+
+
+def run(settings: JoinSettings) -> None:
+    configure_logging("join", settings.log_level)
+    with until_interrupted():
+        host = settings.host or address_facing(settings.scheduler)
+        checkpoint, _ = open_model(settings.model, settings.revision)
+        stages, _ = place(settings, Machine.detect(settings), [settings.backend] * settings.stages, None)
+        with Supervisor() as supervisor:
+            launcher = Launcher(supervisor, checkpoint, settings.model_dump() | {"host": host})
+            for number, stage in enumerate(stages):
+                launcher.start("llm-stage", f"llm-stage {number} of this host", **stage.flags)
+            log.info("%d stage(s) on %s are joining %s; Ctrl-C stops them", len(stages), host, settings.scheduler)
+            supervisor.watch()

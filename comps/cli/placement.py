@@ -1,0 +1,90 @@
+"""Shares one machine's devices out between stages and the encoder."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ..common import host
+from ..common.devices import GPU_RUNTIME_BYTES, Gpu, gpus_for
+from ..common.errors import VlmeshError
+from ..llm_stage.capacity import Setup, set_up
+from ..llm_stage.settings import StageOptions, StageSettings
+from ..models.family import Vision
+from .settings import JoinSettings, LayoutOptions
+
+_CPU_ENCODER_RUNTIME_BYTES = 1_000_000_000  # torch, transformers and a decoded picture
+_LIGHT_SERVICES_BYTES = 500_000_000  # gateway, tokenizer, scheduler and Redis
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Either GPUs, or pools of host memory. Ranks go round them in turn and share those that they meet on."""
+
+    gpus: tuple[Gpu, ...] = ()
+    cpu_pools: tuple[int, ...] = ()
+
+    @classmethod
+    def detect(cls, options: LayoutOptions | JoinSettings) -> "Machine":
+        cpu_only = options.quantization or "openvino" in (options.backend or "")
+        gpus = () if cpu_only else gpus_for(options.device)
+        return cls(gpus, () if gpus else (max(host.memory_bytes() - _LIGHT_SERVICES_BYTES, 0),))
+
+
+@dataclass(frozen=True)
+class StageSeat:
+    flags: dict[str, Any]
+    """What the stage is started with, beyond the flags that all share."""
+
+    setup: Setup
+
+
+@dataclass(frozen=True)
+class EncoderSeat:
+    flags: dict[str, Any]
+    device: str
+    shares_with_stage_0: bool
+    weight_bytes: int
+    needed_bytes: int
+
+
+def place(
+    options: LayoutOptions | JoinSettings, machine: Machine, backends: Sequence[str | None], vision: Vision | None
+) -> tuple[list[StageSeat], EncoderSeat | None]:
+    """The encoder takes a device that no stage needs, or else is deducted from stage 0's."""
+    size, gpus = options.tensor_parallel_size, machine.gpus
+    budgets = [int(gpu.memory_bytes * options.gpu_memory_utilization) for gpu in gpus] or list(machine.cpu_pools)
+    if gpus and size > len(gpus):
+        raise VlmeshError(f"--tensor-parallel-size {size} needs as many GPUs, and {len(gpus)} are visible")
+    seats = [rank % len(budgets) for rank in range(len(backends) * size)]
+    encoder = None
+    if vision:
+        index = len(seats) if len(seats) < len(budgets) else 0
+        encoder = _seat_encoder(options, vision, gpus[index] if gpus else None, shares=index == 0)
+        if index and encoder.needed_bytes > budgets[index]:
+            sizes = f"{encoder.needed_bytes / 2**30:.2f} GiB and its device has {budgets[index] / 2**30:.2f}"
+            raise VlmeshError(f"the encoder does not fit: it needs {sizes}")
+        budgets[index] -= encoder.needed_bytes
+    shared: dict[str, Any] = {
+        name: value for name, value in options.model_dump().items() if name in StageOptions.model_fields
+    }
+    sharers, stages = Counter(seats), []
+    for number, backend in enumerate(backends):
+        own = seats[number * size : (number + 1) * size]
+        own_gpus = tuple(gpus[seat] for seat in own) if gpus else ()
+        memory = max(min(budgets[seat] // sharers[seat] for seat in own), 1)
+        flags: dict[str, Any] = {"backend": backend, "dtype": options.dtype, "memory": memory} | _device_flags(own_gpus)
+        stages.append(StageSeat(flags, set_up(StageSettings(**shared | flags), own_gpus)))
+    return stages, encoder
+
+
+def _device_flags(gpus: tuple[Gpu, ...]) -> dict[str, Any]:
+    return {"device": "cuda" if gpus else "cpu", "gpus": ",".join(str(gpu.index) for gpu in gpus) or None}
+
+
+def _seat_encoder(options: LayoutOptions | JoinSettings, vision: Vision, gpu: Gpu | None, shares: bool) -> EncoderSeat:
+    width = 2 if options.dtype != "float32" and (gpu or host.has_fast_bfloat16()) else 4
+    weights = vision.num_parameters * width
+    needed = weights + vision.activation_values * width + (GPU_RUNTIME_BYTES if gpu else _CPU_ENCODER_RUNTIME_BYTES)
+    device = f"cuda:{gpu.index}" if gpu else "cpu"
+    return EncoderSeat(_device_flags((gpu,) if gpu else ()), device, shares, weights, needed)

@@ -1,0 +1,65 @@
+"""The GPUs that this process may use."""
+
+import ctypes
+import functools
+import json
+import logging
+import subprocess
+import sys
+from dataclasses import dataclass
+
+from .errors import VlmeshError
+from .settings import DeviceSettings
+
+log = logging.getLogger(__name__)
+
+GPU_RUNTIME_BYTES = 600_000_000  # a CUDA context, library workspaces and NCCL's buffers
+
+_PROBE = """
+import json, torch
+cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
+print(json.dumps([[card.name, card.total_memory, card.major >= 8] for card in cards]))
+"""
+
+
+@dataclass(frozen=True)
+class Gpu:
+    index: int
+    """Among those that CUDA_VISIBLE_DEVICES leaves."""
+
+    name: str
+    memory_bytes: int
+    has_bfloat16: bool = True
+
+
+@functools.cache
+def visible_gpus() -> tuple[Gpu, ...]:
+    """Asks torch in a child process, which spares the caller torch's size and a CUDA context."""
+    try:
+        ctypes.CDLL("libcuda.so.1")
+    except OSError:
+        return ()
+    probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
+    if probe.returncode:
+        log.warning("CUDA is installed but does not work: %s", probe.stderr.strip().rpartition("\n")[2])
+        return ()
+    return tuple(Gpu(index, *card) for index, card in enumerate(json.loads(probe.stdout.splitlines()[-1])))
+
+
+def gpus_for(device: str) -> tuple[Gpu, ...]:
+    """All that --device allows."""
+    gpus = () if device == "cpu" else visible_gpus()
+    if device == "cuda" and not gpus:
+        raise VlmeshError("--device cuda: no GPU is visible; check the driver and CUDA_VISIBLE_DEVICES")
+    return gpus
+
+
+def select_gpus(settings: DeviceSettings, count: int) -> tuple[Gpu, ...]:
+    """A service's GPUs, one per rank; none if it is to run on the CPU."""
+    gpus = gpus_for("cuda" if settings.gpus else settings.device)
+    if not gpus:
+        return ()
+    indexes = [int(index) for index in settings.gpus.split(",")] if settings.gpus else list(range(count))
+    if not len(indexes) == len(set(indexes)) == count or max(indexes) >= len(gpus):
+        raise VlmeshError(f"{count} different GPU(s) are needed, but {indexes} were chosen of {len(gpus)} visible")
+    return tuple(gpus[index] for index in indexes)

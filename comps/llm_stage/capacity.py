@@ -1,0 +1,55 @@
+"""What a stage's settings come to on given hardware. A stage and `vlmesh plan` both ask here."""
+
+from dataclasses import dataclass
+
+from ..common import host
+from ..common.devices import GPU_RUNTIME_BYTES, Gpu
+from ..common.errors import VlmeshError
+from ..models.spec import DecoderSpec
+from ..v1.membership_pb2 import Capacity
+from .precision import Precision, choose_precision
+from .settings import StageSettings
+
+# The resident size of a stage's process before it has weights.
+_CPU_RUNTIME_BYTES = {"openvino": 300_000_000, "torch": 620_000_000}
+
+
+@dataclass(frozen=True)
+class Setup:
+    backend: str
+    devices: tuple[str, ...]
+    """One per rank, by torch's names."""
+
+    precision: Precision
+    capacity: Capacity
+
+
+def check_tensor_parallel_size(spec: DecoderSpec, size: int) -> None:
+    if size not in (sizes := spec.tensor_parallel_sizes()):
+        raise VlmeshError(
+            f"--tensor-parallel-size {size} does not divide the model's {spec.num_heads} heads and "
+            f"{spec.num_kv_heads} KV heads; these sizes do: {', '.join(map(str, sizes))}"
+        )
+
+
+def set_up(settings: StageSettings, gpus: tuple[Gpu, ...]) -> Setup:
+    """`gpus` has one per rank, or none for a stage on the CPU."""
+    num_ranks = settings.tensor_parallel_size
+    backend = settings.backend or settings.default_backend(settings.dtype, on_gpu=bool(gpus))
+    precision = choose_precision(backend, settings.dtype, settings.quantization, gpus)
+    if gpus:
+        memory = int(min(gpu.memory_bytes for gpu in gpus) * settings.gpu_memory_utilization)
+    else:
+        memory = host.memory_bytes() // num_ranks
+    capacity = Capacity(
+        num_ranks=num_ranks,
+        on_gpu=bool(gpus),
+        memory_bytes=settings.memory or memory,
+        runtime_bytes=GPU_RUNTIME_BYTES if gpus else _CPU_RUNTIME_BYTES[backend],
+        bytes_per_weight=precision.bytes_per_weight,
+        bytes_per_activation=4 if precision.arithmetic == "float32" else 2,
+        bytes_per_kv_value=4 if precision.kv_cache == "float32" else 2,
+        offload_bytes=int(settings.cpu_offload_gb * 2**30) if gpus else 0,
+        kv_cache_bytes=-(-(settings.kv_cache_memory or 0) // num_ranks),
+    )
+    return Setup(backend, tuple(f"cuda:{gpu.index}" for gpu in gpus) or ("cpu",) * num_ranks, precision, capacity)

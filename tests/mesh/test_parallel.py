@@ -1,0 +1,139 @@
+"""Tensor and pipeline parallelism, on one host and on two."""
+
+import contextlib
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import psutil
+import pytest
+
+from support import tiny
+from support.golden_mesh import ENV, TOKEN, check_golden
+from support.internvl import GOLDENS, tiny_40b
+from support.mesh import Process, running, serve, token_ids, vlmesh, wait_for
+from support.pictures import noise, user
+from vlmesh.common.network import free_port
+
+FLAGS = "--dtype float32 --skip-tokenizer-init --max-num-batched-tokens 24"
+
+each_golden = pytest.mark.parametrize("golden", GOLDENS, ids=lambda path: path.name)
+
+
+@each_golden
+@pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (1, 2), (1, 4), (2, 1), (2, 2)])
+def test_the_publishers_tokens_come_out_of_the_mesh(golden, ranks, stages):
+    with serve(golden, f"{FLAGS} --tensor-parallel-size {ranks} --pipeline-parallel-size {stages}", ENV) as api:
+        assert [member["devices"] for member in api.members("llm-stage")] == [["cpu"] * ranks] * stages
+        check_golden(api, golden)
+        if (ranks, stages) == (2, 1):
+            (rank,) = psutil.Process(api.members("llm-stage")[0]["pid"]).children()
+            rank.kill()
+            assert api.process.popen.wait(60) == 1
+            assert f"rank 1 (pid {rank.pid}) ended" in api.process.log
+    wait_for(lambda: not running(api.children), "all ranks to end")
+
+
+@pytest.fixture
+def second_host():
+    """A network namespace at the end of a veth pair: our address, its address, and how to run a command there."""
+    if os.geteuid() or not shutil.which("ip"):
+        assert not os.environ.get("CI"), "CI must run this test"
+        pytest.skip("a network namespace needs root and iproute2")
+    name, network = f"vlm{os.getpid()}", f"198.18.{os.getpid() % 256}"
+
+    def ip(command):
+        subprocess.run(["ip", *command.split()], check=True)
+
+    ip(f"netns add {name}")
+    with contextlib.ExitStack() as stack:
+        stack.callback(ip, f"netns delete {name}")
+        ip(f"link add {name} type veth peer name eth0 netns {name}")
+        stack.callback(ip, f"link delete {name}")
+        for command in (f"address add {network}.1/30 dev {name}", f"link set {name} up"):
+            ip(command)
+        for command in (f"address add {network}.2/30 dev eth0", "link set eth0 up", "link set lo up"):
+            ip(f"-n {name} {command}")
+        yield f"{network}.1", f"{network}.2", [shutil.which("ip"), "netns", "exec", name]
+
+
+@each_golden
+def test_two_ranks_on_each_of_two_hosts(golden, second_host):
+    here, there, prefix = second_host
+    flags = f"{FLAGS} --tensor-parallel-size 2 --nnodes 2 --advertise-host {here} --scheduler-port {free_port()}"
+    with contextlib.ExitStack() as stack:
+
+        def join(process):
+            command = wait_for(lambda: re.search(r"^  vlmesh (join .*)\n", process.log, re.MULTILINE), "the command")
+            stack.enter_context(Process(*shlex.split(command[1]), env=ENV, prefix=prefix))
+
+        api = stack.enter_context(serve(golden, flags, ENV, join))
+        assert [member["address"].split(":")[0] for member in api.members("llm-stage")] == ["127.0.0.1", there]
+        assert TOKEN not in api.process.log
+        check_golden(api, golden)
+
+
+def test_a_host_needs_the_token_that_serve_made(tiny_text):
+    flags = f"--nnodes 2 --advertise-host 127.0.0.1 --scheduler-port {free_port()} --skip-tokenizer-init"
+    with contextlib.ExitStack() as stack:
+
+        def join(process):
+            found = wait_for(lambda: re.search(r"content of (\S+)\n.*\n\n  vlmesh (.*)\n", process.log), "the command")
+            stranger = vlmesh(*shlex.split(found[2]), env={"VLMESH_MESH_TOKEN": "a-guess"})
+            assert stranger.returncode == 1
+            assert "the mesh token is missing or wrong" in stranger.stderr.splitlines()[-1]
+            assert Path(found[1]).stat().st_mode & 0o077 == 0
+            stack.enter_context(Process(*shlex.split(found[2]), env={"VLMESH_MESH_TOKEN": Path(found[1]).read_text()}))
+
+        api = stack.enter_context(serve(tiny_text, flags, while_starting=join))
+        assert len(token_ids(api.complete([50]))) == 8
+
+
+def test_a_vllm_command_line_runs_as_it_stands(tmp_path):
+    flags = (
+        "--tensor-parallel-size 1 --pipeline-parallel-size 5 --dtype bfloat16 --gpu-memory-utilization 0.9 "
+        "--max-model-len 100 --enforce-eager --trust-remote-code --tokenizer-mode auto --cpu-offload-gb 10"
+    )
+    with serve(tiny_40b(tmp_path), flags) as api:
+        brief = {"role": "system", "content": "hi"}
+        assert len(token_ids(api.chat([brief, user("hello")]))) == 8
+        response = api.http.post("/v1/chat/completions", json={"messages": [brief, user(noise(50, 50), detail="low")]})
+        assert response.status_code == 400
+        assert re.search(r"context is 100 tokens, but the prompt has \d+ \(256 of them", response.text)
+        assert "--cpu-offload-gb has no effect" in api.process.log
+
+
+def test_p6_a_middle_stage_never_holds_the_large_tensors(tmp_path):
+    """Embedding and head take 256 MB each, far more than all else by which the stages could differ."""
+    tiny.llama(tmp_path, vocab_size=1_000_000, max_position_embeddings=2048)
+    flags = "--pipeline-parallel-size 3 --memory 1.2 --max-num-seqs 4 --dtype float32 --skip-tokenizer-init"
+    with serve(tmp_path, flags) as api:
+        assert api.complete(list(range(2047)), max_tokens=1)["usage"]["total_tokens"] == 2048
+        stages = api.members("llm-stage")
+        statuses = [Path(f"/proc/{stage['pid']}/status").read_text() for stage in stages]
+    first, middle, last = peaks = [1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses]
+    assert stages[1]["weight_bytes"] < 1e6 < 256e6 < min(stages[0]["weight_bytes"], stages[2]["weight_bytes"])
+    assert middle < min(first, last) - 200e6
+    assert all(peak <= stage["memory_bytes"] for peak, stage in zip(peaks, stages, strict=True))
+    plan = json.loads(vlmesh("plan", tmp_path, *flags.split(), "--json").stdout)
+    for key in ("layers", "kv_cache_bytes", "memory_bytes"):
+        assert [stage[key] for stage in plan["stages"]] == [stage[key] for stage in stages]
+
+
+@pytest.mark.cuda
+@each_golden
+def test_the_publishers_tokens_on_a_gpu(golden):
+    with serve(golden, f"{FLAGS} --gpu-memory-utilization 0.3", ENV) as api:
+        assert all(member["devices"][0].startswith("cuda") for member in api.members("llm-stage"))
+        check_golden(api, golden)
+
+
+@pytest.mark.cuda
+def test_the_encoder_on_a_gpu(tiny_vlm, vlm_reference):
+    messages = [user(noise(300, 200), "what", detail="auto")]
+    with serve(tiny_vlm, "--dtype float32 --gpu-memory-utilization 0.3") as api:
+        assert token_ids(api.chat(messages)) == vlm_reference.chat(messages)
