@@ -3,6 +3,7 @@
 import inspect
 import typing
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import typer
@@ -13,6 +14,8 @@ from ..common.errors import VlmeshError
 from ..common.settings import Settings
 
 S = TypeVar("S", bound=Settings)
+
+_METAVARS = {ByteSize: "SIZE", int: "N", float: "N", Path: "PATH"}
 
 
 def flag(name: str) -> str:
@@ -75,7 +78,7 @@ def _option(name: str, field: FieldInfo) -> Any:
         return Annotated[list[str] | None, typer.Option(flag(name), metavar="FILE", help=field.description)]
     types = list(_types(field.annotation))
     choices = [str(choice) for kind in types if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)]
-    metavar = "|".join(choices) or ("SIZE" if ByteSize in types else "N" if int in types or float in types else "TEXT")
+    metavar = "|".join(choices) or next((word for kind, word in _METAVARS.items() if kind in types), "TEXT")
     default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
     text = f"{field.description}" + ("" if default is None else f" Default: {default}.")
     return Annotated[str | None, typer.Option(flag(name), metavar=metavar, help=text, show_default=False)]

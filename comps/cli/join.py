@@ -14,7 +14,7 @@ log = logging.getLogger(__name__)
 
 
 def run(settings: JoinSettings) -> None:
-    configure_logging("join", settings.log_level)
+    configure_logging("join", settings.log_level, settings.log_format)
     with until_interrupted():
         host = settings.host or address_facing(settings.scheduler)
         checkpoint, _ = open_model(settings.model, settings.revision)

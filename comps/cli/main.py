@@ -37,12 +37,15 @@ def _command(module: str) -> Callable[[Any], None]:
 
 def _service(name: str) -> Callable[[ServiceSettings], None]:
     def run(settings: ServiceSettings) -> None:
-        from ..common import rpc
+        from ..common import rpc, tracing
         from ..common.service import run_service
+        from ..common.tls import load_tls
 
         rpc.use_token(settings.mesh_token)
-        configure_logging(name, settings.log_level)
-        run_service(importlib.import_module(f"..{name.replace('-', '_')}.service", __package__).run(settings))
+        rpc.use_tls(load_tls(settings))
+        configure_logging(name, settings.log_level, settings.log_format)
+        with tracing.exporting(name, settings.otlp_traces_endpoint):
+            run_service(importlib.import_module(f"..{name.replace('-', '_')}.service", __package__).run(settings))
 
     return run
 

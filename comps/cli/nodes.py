@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 from ..common.errors import VlmeshError
 from ..common.network import join_address, reachable_host
+from ..common.settings import TlsOptions
 from ..llm_stage.settings import StageOptions
 from ..models.checkpoint import Checkpoint
 from ..models.spec import DecoderSpec
@@ -33,7 +34,7 @@ def join_command(settings: ServeSettings, checkpoint: Checkpoint, scheduler_port
         [checkpoint.name, "--revision", checkpoint.revision] if checkpoint.on_hub else [checkpoint.folder.absolute()]
     )
     words = ["vlmesh", "join", *model, "--scheduler", address, "--stages", num_stages // settings.nnodes]
-    for name in (*StageOptions.model_fields, "dtype", "backend", "device"):
+    for name in (*StageOptions.model_fields, "dtype", "backend", "device", "log_format", *TlsOptions.model_fields):
         if name in settings.model_fields_set:
             words += [flag(name), getattr(settings, name)]
     return shlex.join(map(str, words))

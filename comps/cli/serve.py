@@ -35,7 +35,7 @@ REMINDER_S = 10.0
 
 
 def run(settings: ServeSettings) -> None:
-    configure_logging("serve", settings.log_level)
+    configure_logging("serve", settings.log_level, settings.log_format)
     with until_interrupted():
         _serve(settings)
 
@@ -63,9 +63,9 @@ def _serve(settings: ServeSettings) -> None:
         if settings.nnodes > 1:
             command = nodes.join_command(settings, checkpoint, scheduler_port, num_stages)
             print(stack.enter_context(nodes.invitation(settings, token, command)), flush=True)
-        mesh = _wait_until_ready(supervisor, url)
+        mesh = _wait_until_ready(supervisor, url, settings.api_key)
         print_mesh(mesh)
-        print(_invitation(url, mesh), flush=True)
+        print(_invitation(url, mesh, bool(settings.api_key)), flush=True)
         supervisor.watch()
 
 
@@ -89,11 +89,12 @@ def _download(checkpoint: Checkpoint) -> None:
         checkpoint.fetch(shard)
 
 
-def _wait_until_ready(supervisor: Supervisor, url: str) -> dict[str, Any]:
+def _wait_until_ready(supervisor: Supervisor, url: str, api_key: str | None) -> dict[str, Any]:
     """Logs each service's progress. Loading has no time limit, since a service that fails ends its process."""
     started = last_line = time.monotonic()
     seen: set[tuple[int, str]] = set()
-    with httpx.Client(base_url=url, trust_env=False, timeout=10) as client:
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    with httpx.Client(base_url=url, headers=headers, trust_env=False, timeout=10) as client:
         while True:
             time.sleep(POLL_S)
             supervisor.check()
@@ -121,16 +122,17 @@ def _describe(member: dict[str, Any]) -> str:
     return str(member["role"])
 
 
-def _invitation(url: str, mesh: dict[str, Any]) -> str:
+def _invitation(url: str, mesh: dict[str, Any], needs_key: bool) -> str:
     body: dict[str, Any]
     if mesh["takes_text"]:
         route, body = "chat/completions", {"messages": [{"role": "user", "content": "What is a mesh?"}]}
     else:
         route, body = "completions", {"prompt": [1, 2, 3], "return_token_ids": True}
     data = shlex.quote(json.dumps({"model": mesh["model"], **body, "max_tokens": 32}))
+    key = ' -H "Authorization: Bearer $VLMESH_API_KEY"' if needs_key else ""
     lines = [
         f"\nReady at {url}/v1 (reference at {url}/docs). Ctrl-C stops everything. Try:\n",
-        f"  curl {url}/v1/{route} -H 'Content-Type: application/json' \\\n    -d {data}",
+        f"  curl {url}/v1/{route}{key} -H 'Content-Type: application/json' \\\n    -d {data}",
     ]
     if mesh["takes_images"]:
         program = shlex.quote(sys.argv[0]) if sys.argv[0].endswith("vlmesh") else "vlmesh"

@@ -8,16 +8,19 @@ from typing import Any, TypeAlias
 
 import grpc
 
+from .call_log import CallLog, request_metadata
 from .errors import BadInputError
+from .tls import MutualTls
 
 # An image file travels as one message. Tensors are cut into frames and need far less.
 MAX_MESSAGE_BYTES = 96 << 20
 
 Context: TypeAlias = "grpc.aio.ServicerContext[Any, Any]"
-Options: TypeAlias = list[tuple[str, int]]
+Options: TypeAlias = list[tuple[str, int | str]]
 
 _TOKEN_KEY = "vlmesh-token"
 _token = ""
+_tls: MutualTls | None = None
 
 
 def use_token(token: str | None) -> None:
@@ -26,9 +29,15 @@ def use_token(token: str | None) -> None:
     _token = token or ""
 
 
+def use_tls(tls: MutualTls | None) -> None:
+    """Sets the certificates of this process, before it makes any server or channel."""
+    global _tls
+    _tls = tls
+
+
 def credentials() -> tuple[tuple[str, str], ...]:
-    """The metadata of every call within the mesh."""
-    return ((_TOKEN_KEY, _token),) if _token else ()
+    """The metadata of every call within the mesh: the token, and the request that the call is for."""
+    return (((_TOKEN_KEY, _token),) if _token else ()) + request_metadata()
 
 
 class _TokenCheck(grpc.aio.ServerInterceptor):
@@ -66,6 +75,8 @@ def open_channel(address: str, max_message_bytes: int = MAX_MESSAGE_BYTES, ping_
         # Else a new channel inherits the back-off of an old one to the same address.
         ("grpc.use_local_subchannel_pool", 1),
     ]
+    if _tls:
+        return grpc.aio.secure_channel(address, _tls.client, [*options, ("grpc.ssl_target_name_override", _tls.name)])
     return grpc.aio.insecure_channel(address, options)
 
 
@@ -77,7 +88,11 @@ def new_server(max_message_bytes: int = MAX_MESSAGE_BYTES) -> grpc.aio.Server:
         # With it, two services on one port would split the callers between them and report nothing.
         ("grpc.so_reuseport", 0),
     ]
-    return grpc.aio.server(options=options, interceptors=[_TokenCheck()] if _token else [])
+    return grpc.aio.server(options=options, interceptors=[_TokenCheck(), CallLog()] if _token else [CallLog()])
+
+
+def add_port(server: grpc.aio.Server, address: str) -> int:
+    return server.add_secure_port(address, _tls.server) if _tls else server.add_insecure_port(address)
 
 
 def describe(error: grpc.aio.AioRpcError) -> str:

@@ -32,7 +32,7 @@ class Endpoint:
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self.server)
         listen(settings.host, settings.port).close()  # gRPC would not say why it cannot bind
         try:
-            port = self.server.add_insecure_port(join_address(settings.host, settings.port))
+            port = rpc.add_port(self.server, join_address(settings.host, settings.port))
         except RuntimeError:
             raise VlmeshError(f"cannot listen on {join_address(settings.host, settings.port)}") from None
         host = settings.advertise_host or reachable_host(settings.host)

@@ -1,8 +1,9 @@
 """Settings that several services share. Each field is a flag and a VLMESH_* variable of the same name."""
 
-from typing import Annotated, Literal
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field
+from pydantic import AfterValidator, ByteSize, Field, model_validator
 from pydantic_settings import BaseSettings, SettingsConfigDict
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -66,9 +67,28 @@ class ThreadOptions(Settings):
     )
 
 
-class ServiceSettings(Settings):
+class TlsOptions(Settings):
+    tls_ca: Path | None = Field(None, description="For mutual TLS between services: the CA that signs them all.")
+    tls_cert: Path | None = Field(None, description="This host's certificate, for use as server and as client.")
+    tls_key: Path | None = Field(None, description="The key of --tls-cert.")
+    tls_name: str = Field(
+        "vlmesh", pattern=r"^\w[\w.-]*$", description="The DNS name that every service's certificate must hold."
+    )
+
+    @model_validator(mode="after")
+    def _check_tls(self) -> Self:
+        if [self.tls_ca, self.tls_cert, self.tls_key].count(None) not in (0, 3):
+            raise ValueError("mutual TLS needs all of --tls-ca, --tls-cert and --tls-key")
+        return self
+
+
+class ServiceSettings(TlsOptions):
     host: str = Field("127.0.0.1", description="The address to listen on.")
     log_level: Literal["debug", "info", "warning", "error"] = Field("info", description="The least severe log lines.")
+    log_format: Literal["text", "json"] = Field("text", description="json writes one object per line.")
+    otlp_traces_endpoint: str | None = Field(
+        None, description="Where to send OpenTelemetry traces, as in grpc://localhost:4317."
+    )
     mesh_token: str | None = Field(
         None,
         pattern=r"^[!-~]+$",

@@ -5,16 +5,19 @@ import time
 from typing import Any
 
 from fastapi import APIRouter, FastAPI, Response
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from .. import __version__
 from ..v1 import tokenizer_pb2
 from . import metrics
+from .admission import LimitOpenRequests, RequireKey
 from .completions import Completion
 from .errors import ApiError, ErrorBody, install_handlers
 from .http import Reply, WatchedResponse, json_route
 from .mesh_json import mesh_json
 from .prompts import chat_prompt, raw_prompt
+from .request_log import RequestLog
 from .schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
 from .settings import GatewaySettings
 from .upstream import Upstream
@@ -40,8 +43,7 @@ class Routes:
         completion = Completion(self._upstream, body, self._model_name(body.model))
 
         async def work(reply: Reply, stack: contextlib.ExitStack) -> None:
-            limit = self._settings.limit_mm_per_prompt
-            prompt = await chat_prompt(self._upstream, stack, body.messages, body.add_generation_prompt, limit)
+            prompt = await chat_prompt(self._upstream, stack, body.messages, body.add_generation_prompt, self._settings)
             await completion.run([prompt], reply, stack)
 
         return WatchedResponse(work)
@@ -63,8 +65,9 @@ class Routes:
             prompt = await raw_prompt(self._upstream, body.prompt or "", body.add_special_tokens)
         else:
             with contextlib.ExitStack() as stack:
-                limit = self._settings.limit_mm_per_prompt
-                prompt = await chat_prompt(self._upstream, stack, body.messages, body.add_generation_prompt, limit)
+                prompt = await chat_prompt(
+                    self._upstream, stack, body.messages, body.add_generation_prompt, self._settings
+                )
         context = self._upstream.mesh.model.max_model_len
         return {"count": len(prompt.token_ids), "max_model_len": context, "tokens": prompt.token_ids}
 
@@ -117,7 +120,7 @@ class Routes:
 def create_app(settings: GatewaySettings, upstream: Upstream) -> FastAPI:
     routes = Routes(settings, upstream)
     router = APIRouter(
-        route_class=json_route(settings.max_body_size),
+        route_class=json_route(settings),
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
     router.post("/v1/chat/completions")(routes.chat_completions)
@@ -134,4 +137,9 @@ def create_app(settings: GatewaySettings, upstream: Upstream) -> FastAPI:
     app = FastAPI(title="vlmesh", version=__version__, redoc_url=None)
     app.include_router(router)
     install_handlers(app)
+    # The last one added is the first to see a request.
+    app.add_middleware(LimitOpenRequests, settings.max_open_requests)
+    if settings.api_key:
+        app.add_middleware(RequireKey, settings.api_key)
+    app.add_middleware(RequestLog, {route.path for route in router.routes if isinstance(route, APIRoute)})
     return app

@@ -9,9 +9,7 @@ _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 
 def read_data_url(url: str) -> bytes:
     """The declared media type is ignored, since clients often get it wrong. Raises ValueError with the cause."""
-    header, comma, payload = url.lstrip().partition(",")
-    if header[:5].lower() != "data:":
-        raise ValueError("only data URLs are accepted, as in data:image/png;base64,...")
+    header, comma, payload = url.partition(",")
     if not comma:
         raise ValueError("the data URL has no comma before its data")
     data = unquote_to_bytes(payload)

@@ -1,6 +1,7 @@
 """Errors in OpenAI's form."""
 
 import logging
+import traceback
 from collections.abc import Mapping
 from typing import Any
 
@@ -58,7 +59,8 @@ def as_api_error(error: Exception) -> ApiError:
         return ApiError(error.status_code, error.detail)
     if isinstance(error, RequestValidationError):
         return _from_validation(error.errors()[0])
-    log.error("a request failed", exc_info=error)
+    # The error's own text may quote the request.
+    log.error("a request failed with %s\n%s", type(error).__name__, "".join(traceback.format_tb(error.__traceback__)))
     return ApiError(500, "the gateway failed on this request; its log has the cause")
 
 

@@ -1,5 +1,6 @@
-"""Reads request bodies within a limit, and stops a request's work when its client goes away."""
+"""Reads request bodies within limits, and stops a request's work when its client goes away."""
 
+import asyncio
 import codecs
 import contextlib
 from collections.abc import Awaitable, Callable, Coroutine
@@ -13,6 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from ..common.service import run_together
 from .errors import ApiError, as_api_error
+from .request_log import CLIENT_GONE, note_outcome
+from .settings import GatewayOptions
 
 
 class _ParsedRequest(Request):
@@ -29,7 +32,7 @@ class _ParsedRequest(Request):
         return self._value
 
 
-async def _read_json(request: Request, limit: int) -> Any:
+async def _read_body(request: Request, limit: int, timeout_s: float) -> bytearray:
     media_type = request.headers.get("content-type", "").partition(";")[0].strip().lower()
     if media_type != "application/json":
         # A web page can post other types to any local port without the browser asking first.
@@ -39,29 +42,50 @@ async def _read_json(request: Request, limit: int) -> Any:
         raise too_large
     body = bytearray()
     try:
-        async for piece in request.stream():
-            body += piece
-            if len(body) > limit:
-                raise too_large
+        async with asyncio.timeout(timeout_s):
+            async for piece in request.stream():
+                body += piece
+                if len(body) > limit:
+                    raise too_large
+    except TimeoutError:
+        raise ApiError(408, f"the body did not arrive within {timeout_s:g} s") from None
     except ClientDisconnect:
         raise ApiError(400, "the body ended early") from None
+    return body
+
+
+def _is_deeper(value: Any, limit: int) -> bool:
+    level = [value] if type(value) in (dict, list) else []
+    for _ in range(limit):
+        children = (child for parent in level for child in (parent.values() if type(parent) is dict else parent))
+        if not (level := [child for child in children if type(child) in (dict, list)]):
+            return False
+    return True
+
+
+def _parse(body: bytearray, max_depth: int) -> Any:
     if body.startswith(codecs.BOM_UTF8):
         del body[: len(codecs.BOM_UTF8)]
     try:
         # Unlike the json module, this limits nesting and refuses half a surrogate pair.
-        return pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
+        value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if _is_deeper(value, max_depth):
+        raise ApiError(400, f"the body is nested more than {max_depth} levels deep")
+    return value
 
 
-def json_route(max_body_bytes: int) -> type[APIRoute]:
+def json_route(options: GatewayOptions) -> type[APIRoute]:
     class JsonRoute(APIRoute):
         def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
             handler = super().get_route_handler()
 
             async def handle(request: Request) -> Response:
                 if request.method == "POST":
-                    request = _ParsedRequest(request, await _read_json(request, max_body_bytes))
+                    body = await _read_body(request, options.max_body_size, options.request_read_timeout)
+                    request = _ParsedRequest(request, _parse(body, options.max_json_depth))
+                    del body
                 return await handler(request)
 
             return handle
@@ -86,6 +110,7 @@ class Reply:
         await self._write(b"[DONE]", more=False)
 
     async def fail(self, error: ApiError) -> None:
+        note_outcome(self._scope, error.status)
         if self._streaming:
             await self.event(error.body)
             await self.end_events()
@@ -130,5 +155,7 @@ class WatchedResponse(Response):
                     await self._work(reply, stack)
             except Exception as error:
                 await reply.fail(as_api_error(error))
+            note_outcome(scope, 200)
 
         await run_together(work(), watch())
+        note_outcome(scope, CLIENT_GONE)

@@ -9,9 +9,10 @@ import grpc
 from ..common import rpc
 from ..v1 import tokenizer_pb2, vision_encoder_pb2
 from ..v1.sequence_pb2 import ImageSpan, TileLayout
-from .data_url import read_data_url
 from .errors import ApiError, from_rpc
+from .media import RequestMedia
 from .schemas import ImageUrl, Message
+from .settings import GatewayOptions
 from .upstream import CALL_TIMEOUT_S, Upstream
 
 # Text is measured before it is tokenised, but never refused below this length.
@@ -24,11 +25,12 @@ class PreparedImage:
 
     source: ImageUrl
     param: str
+    media: RequestMedia
     span: ImageSpan = field(default_factory=ImageSpan)
 
     async def prepare(self, upstream: Upstream, stack: contextlib.ExitStack) -> TileLayout:
         try:
-            data = await asyncio.to_thread(read_data_url, self.source.url)
+            data = await self.media.read(self.source.url)
         except ValueError as error:
             raise ApiError(400, f"{self.param}: {error}", self.param) from None
         address, encoder = upstream.encoder_for(data)
@@ -58,8 +60,9 @@ async def chat_prompt(
     stack: contextlib.ExitStack,
     messages: list[Message],
     add_generation_prompt: bool,
-    max_images: int,
+    options: GatewayOptions,
 ) -> Prompt:
+    max_images, media = options.limit_mm_per_prompt, RequestMedia(options)
     parts = [part for message in messages for part in message.content]
     num_images = sum(part.image is not None for part in parts)
     if num_images and upstream.mesh.model.takes_text and not upstream.mesh.model.takes_images:
@@ -74,7 +77,7 @@ async def chat_prompt(
             if part.image is None:
                 turn.parts.add(text=part.text)
             else:
-                images.append(PreparedImage(part.image, f"messages[{index}].content[{position}].image_url"))
+                images.append(PreparedImage(part.image, f"messages[{index}].content[{position}].image_url", media))
                 turn.parts.add(image=await images[-1].prepare(upstream, stack))
     reply = await upstream.call_tokenizer("Render", request)
     for image, span in zip(images, reply.images, strict=True):

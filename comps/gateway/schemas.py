@@ -56,7 +56,7 @@ class Body(BaseModel):
 
 
 class ImageUrl(Body):
-    url: str = Field(description="A data URL: data:image/png;base64,...")
+    url: str = Field(description="An http, https or file URL, or a data URL: data:image/png;base64,...")
     detail: Literal["auto", "low", "high"] = "auto"
 
 

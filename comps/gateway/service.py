@@ -10,6 +10,7 @@ from ..common.network import join_address, listen, reachable_host
 from ..common.service import run_together
 from ..v1 import membership_pb2 as pb
 from .app import create_app
+from .connection import guarded_protocol
 from .settings import GatewaySettings
 from .upstream import Upstream
 
@@ -33,6 +34,7 @@ async def run(settings: GatewaySettings) -> None:
     upstream = Upstream(settings.scheduler, member)
     config = uvicorn.Config(
         create_app(settings, upstream),
+        http=guarded_protocol(settings),
         log_config=None,
         access_log=False,
         lifespan="off",

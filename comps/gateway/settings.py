@@ -1,9 +1,10 @@
 """The gateway's flags."""
 
+import ipaddress
 import re
 from typing import Annotated
 
-from pydantic import BeforeValidator, ByteSize, Field
+from pydantic import AfterValidator, BeforeValidator, ByteSize, DirectoryPath, Field
 
 from ..common.settings import MemberOptions, Port, ServiceSettings, Settings, Size
 
@@ -18,13 +19,61 @@ def _image_limit(value: object) -> object:
     return match[1] or match[2]
 
 
-class GatewayOptions(Settings):
+def _hosts(text: str) -> frozenset[str]:
+    return frozenset(host.strip("[]").removesuffix(".") for host in text.lower().replace(",", " ").split())
+
+
+def _check_hosts(text: str) -> str:
+    for host in _hosts(text):
+        if not re.fullmatch(r"\*|[\w.-]+", host, re.ASCII):
+            try:
+                ipaddress.IPv6Address(host)
+            except ValueError:
+                raise ValueError("expected a comma list of host names, IP addresses or *, without ports") from None
+    return text
+
+
+class MediaOptions(Settings):
+    allowed_media_domains: Annotated[str, AfterValidator(_check_hosts)] = Field(
+        "*",
+        description="The hosts that image URLs may name, as a comma list. "
+        "A listed host may have a private address; * stands for every public one.",
+    )
+    allowed_local_media_path: DirectoryPath | None = Field(None, description="The folder that file: URLs may name.")
+    max_media_size: ByteSize = Field(
+        ByteSize(64 << 20),
+        ge=0,
+        le=90 << 20,
+        description="The most that a request's http and file URLs hold together; 0 allows data URLs only.",
+    )
+    media_timeout: float = Field(30, gt=0, description="Seconds to fetch one image, redirects included.")
+    max_media_redirects: int = Field(5, ge=0, description="The most redirects on the way to an image.")
+
+    @property
+    def media_hosts(self) -> frozenset[str]:
+        return _hosts(self.allowed_media_domains)
+
+
+class GatewayOptions(MediaOptions):
     port: Port = Field(8000, description="The HTTP port.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: as it was given.")
     limit_mm_per_prompt: Annotated[int, BeforeValidator(_image_limit)] = Field(
         32, ge=0, description="The most images in a request, as image=N."
     )
     max_body_size: Size = Field(ByteSize(64 << 20), le=90 << 20, description="Larger requests get status 413.")
+    max_json_depth: int = Field(64, ge=8, le=200, description="Bodies that are nested deeper get status 400.")
+    request_read_timeout: float = Field(
+        120, gt=0, description="Seconds for a request's headers to arrive, and again for its body."
+    )
+    max_open_requests: int = Field(1024, ge=1, description="The most requests under way; more get status 429.")
+    max_unread_size: Size = Field(
+        ByteSize(4 << 20), le=1 << 30, description="A stream whose client falls further behind is cut off."
+    )
+    api_key: str | None = Field(
+        None,
+        pattern=r"^[!-~]+$",
+        description="The bearer token that clients must send. Prefer the variable: others can read flags.",
+    )
 
 
 class GatewaySettings(GatewayOptions, MemberOptions, ServiceSettings):
