@@ -1,0 +1,108 @@
+"""Certificates between services, and a Redis behind a password and TLS."""
+
+import asyncio
+import shutil
+import socket
+import subprocess
+
+import grpc
+import pytest
+import trustme
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+
+from support.certificates import tls_files
+from support.mesh import wait_for
+from vlmesh.cli.flags import read_settings
+from vlmesh.common import rpc
+from vlmesh.common.errors import VlmeshError
+from vlmesh.common.network import free_port
+from vlmesh.common.settings import TlsOptions
+from vlmesh.common.tls import MutualTls, load_tls
+from vlmesh.scheduler.store import RedisStore, Snapshot, StoreUnavailableError
+
+
+def test_both_ends_need_a_certificate_from_the_ca(tmp_path, monkeypatch):
+    ca = trustme.CA()
+    ours = load_tls(TlsOptions(**tls_files(tmp_path / "ours", ca=ca)))
+    other_name = load_tls(TlsOptions(**tls_files(tmp_path / "named", "other", ca), tls_name="other"))
+    files = tls_files(tmp_path / "foreign")
+    foreign = load_tls(TlsOptions(**files))
+
+    def trusting_us(*own):
+        return MutualTls(grpc.ssl_channel_credentials(ca.cert_pem.bytes(), *own), ours.server, "vlmesh")
+
+    async def connects(server_tls, client_tls):
+        monkeypatch.setattr(rpc, "_tls", server_tls)
+        server = rpc.new_server()
+        health_pb2_grpc.add_HealthServicer_to_server(health.aio.HealthServicer(), server)
+        port = rpc.add_port(server, "127.0.0.1:0")
+        await server.start()
+        monkeypatch.setattr(rpc, "_tls", client_tls)
+        try:
+            async with rpc.open_channel(f"127.0.0.1:{port}") as channel:
+                await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=20)
+            return True
+        except grpc.aio.AioRpcError as error:
+            assert error.code() == grpc.StatusCode.UNAVAILABLE
+            return False
+        finally:
+            await server.stop(None)
+
+    async def run():
+        assert await connects(ours, ours)
+        for client in (None, trusting_us(), trusting_us(*(files[f].read_bytes() for f in ("tls_key", "tls_cert")))):
+            assert not await connects(ours, client)
+        for server in (None, foreign, other_name):
+            assert not await connects(server, ours)
+
+    asyncio.run(run())
+
+
+def test_unusable_certificates_are_named_at_the_start(tmp_path):
+    files, others = tls_files(tmp_path / "ours"), tls_files(tmp_path / "others")
+    for change, cause in [
+        ({"tls_key": None}, "needs all of"),
+        ({"tls_key": tmp_path / "missing"}, "cannot read .*missing"),
+        ({"tls_key": others["tls_key"]}, "KEY_VALUES_MISMATCH"),
+        ({"tls_cert": files["tls_key"]}, "cannot use"),
+        ({"tls_ca": others["tls_ca"]}, "would refuse --tls-cert"),
+        ({"tls_name": "other"}, "not valid for 'other'"),
+    ]:
+        with pytest.raises(VlmeshError, match=cause):
+            load_tls(read_settings(TlsOptions, files | change))
+
+
+def test_redis_with_a_password_and_mutual_tls(tmp_path):
+    files, port = tls_files(tmp_path, "127.0.0.1"), free_port()
+    ca, cert, key = files.values()
+    command = [shutil.which("redis-server") or "valkey-server", "--bind", "127.0.0.1", "--port", "0", "--save", ""]
+    command += ["--tls-port", str(port), "--tls-ca-cert-file", ca, "--tls-cert-file", cert, "--tls-key-file", key]
+    query = f"ssl_certfile={cert}&ssl_keyfile={key}"
+    url = f"rediss://:s3cret%40@127.0.0.1:{port}?{query}&ssl_ca_certs={ca}"
+
+    def listening():
+        assert process.poll() is None, "this redis-server was built without TLS"
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", port)) == 0
+
+    async def run():
+        await RedisStore(url, "mesh").save(Snapshot(7))
+        assert (await RedisStore(url, "mesh").load()).epoch == 7
+        for wrong in (
+            url.replace("s3cret", "s3cret-not"),
+            url.replace(":s3cret%40@", ""),
+            url.partition("&ssl_ca_certs")[0],
+            url.replace(f"{query}&", ""),
+            url.replace("rediss", "redis").partition("?")[0],
+        ):
+            store = RedisStore(wrong, "mesh")
+            with pytest.raises(StoreUnavailableError) as caught:
+                await store.load()
+            assert "s3cret" not in f"{store.name} {caught.value}"
+
+    with subprocess.Popen([*command, "--requirepass", "s3cret@"], cwd=tmp_path, stdout=subprocess.DEVNULL) as process:
+        try:
+            wait_for(listening, "Redis")
+            asyncio.run(run())
+        finally:
+            process.kill()
