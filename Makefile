@@ -1,11 +1,12 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 ARGS ?=
+SEEDS ?= 0 10000
 
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup serve test lint format stubs constraints bench
+.PHONY: setup serve test lint format stubs constraints bench simulate soak
 
 setup: .venv/installed
 	@scripts/ensure_redis.sh
@@ -43,4 +44,12 @@ constraints:
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt
 
 bench: setup
-	$(BIN)/python benchmarks/overhead.py $(ARGS)
+	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/memory.py
+	$(BIN)/python benchmarks/failover.py
+
+simulate: .venv/installed
+	$(BIN)/python tests/support/simulation.py $(SEEDS)
+
+soak: setup
+	$(BIN)/python benchmarks/soak.py $(ARGS)

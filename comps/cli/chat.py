@@ -1,6 +1,8 @@
 """`vlmesh chat`: one question, or a conversation, with streamed answers."""
 
 import asyncio
+import contextlib
+import importlib
 import re
 import sys
 from collections.abc import Iterator
@@ -23,18 +25,32 @@ def run(settings: ChatSettings) -> None:
         try:
             answer = asyncio.run(_ask(settings, model, [*history, turn]))
         except VlmeshError as error:
+            if images:  # no later question would fare better
+                raise VlmeshError(_name_files(str(error), settings)) from None
             if not interactive:
                 raise
             print(ERROR_PREFIX + one_line(error), file=sys.stderr)  # the conversation so far is kept
             continue
+        except KeyboardInterrupt:
+            if not interactive:
+                raise
+            print()  # Ctrl-C drops this answer only
+            continue
         history += [turn, {"role": "assistant", "content": answer}]
         images = []
+
+
+def _name_files(message: str, settings: ChatSettings) -> str:
+    """The server knows a picture only by its place in the message."""
+    return re.sub(r"messages\[\d+\]\.content\[(\d+)\]\.image_url", lambda m: str(settings.image[int(m[1])]), message)
 
 
 def _questions(settings: ChatSettings, interactive: bool) -> Iterator[str]:
     if settings.prompt is not None:
         yield settings.prompt
     elif interactive:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("readline")  # gives `input` line editing
         print("Type a question. Ctrl-D ends the conversation.")
         while True:
             try:

@@ -2,6 +2,7 @@
 
 import logging
 
+from ..common.leader import FAILURE_TIMEOUT_S
 from ..common.logs import configure_logging
 from ..common.network import address_facing
 from ..models import open_model
@@ -16,7 +17,7 @@ log = logging.getLogger(__name__)
 def run(settings: JoinSettings) -> None:
     configure_logging("join", settings.log_level, settings.log_format)
     with until_interrupted():
-        host = settings.host or address_facing(settings.scheduler)
+        host = settings.host or address_facing(settings.scheduler.partition(",")[0])
         checkpoint, _ = open_model(settings.model, settings.revision)
         stages, _ = place(settings, Machine.detect(settings), [settings.backend] * settings.stages, None)
         with Supervisor() as supervisor:
@@ -24,4 +25,4 @@ def run(settings: JoinSettings) -> None:
             for number, stage in enumerate(stages):
                 launcher.start("llm-stage", f"llm-stage {number} of this host", **stage.flags)
             log.info("%d stage(s) on %s are joining %s; Ctrl-C stops them", len(stages), host, settings.scheduler)
-            supervisor.watch()
+            supervisor.watch(2 * FAILURE_TIMEOUT_S, give_up_on_errors=True)

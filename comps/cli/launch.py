@@ -1,5 +1,6 @@
 """Starts the processes of a mesh on this machine."""
 
+import asyncio
 import logging
 import os
 import shutil
@@ -11,6 +12,7 @@ from typing import Any
 from ..common.errors import VlmeshError
 from ..common.network import free_port
 from ..models.checkpoint import Checkpoint
+from ..scheduler.store import RedisStore, StoreUnavailableError
 from .flags import variable
 from .main import SERVICES
 from .placement import EncoderSeat, StageSeat
@@ -42,6 +44,15 @@ def start_redis(supervisor: Supervisor) -> str | None:
     raise VlmeshError(f"{program} did not start within {REDIS_START_TIMEOUT_S:.0f} s")
 
 
+def check_redis(url: str, mesh_name: str) -> None:
+    """A scheduler would wait for it without end."""
+    store = RedisStore(url, mesh_name)
+    try:
+        asyncio.run(store.load())
+    except StoreUnavailableError as error:
+        raise VlmeshError(f"--redis-url: cannot use {store.name}: {error}") from None
+
+
 class Launcher:
     """Starts services with their settings in the environment, where other users cannot read them."""
 
@@ -64,22 +75,29 @@ def start_mesh(
     checkpoint: Checkpoint,
     stages: list[StageSeat],
     encoder: EncoderSeat | None,
+    spares: list[dict[str, Any]],
+    scheduler_ports: list[int],
 ) -> None:
     """The gateway listens on --host, and with --nnodes the scheduler on all addresses. The rest stay on loopback."""
     overrides = {
         "host": LOOPBACK,
         "advertise_host": None,
         "port": 0,
-        "scheduler": f"{LOOPBACK}:{settings.scheduler_port}",
+        "scheduler": ",".join(f"{LOOPBACK}:{port}" for port in scheduler_ports),
         "redis_url": settings.redis_url or start_redis(supervisor),
         "pipeline_parallel_size": len(stages) * settings.nnodes,
     }
+    if settings.standby_schedulers and not overrides["redis_url"]:
+        raise VlmeshError("--standby-schedulers needs Redis: install redis-server, or give --redis-url")
     launcher = Launcher(supervisor, checkpoint, settings.model_dump() | overrides)
     everywhere = "::" if ":" in (settings.advertise_host or "") else "0.0.0.0"
     outward = {"host": everywhere, "advertise_host": settings.advertise_host} if settings.nnodes > 1 else {}
-    launcher.start("scheduler", port=settings.scheduler_port, **outward)
+    for port in scheduler_ports:
+        launcher.start("scheduler", port=port, **outward)
     for index, stage in enumerate(stages):
         launcher.start("llm-stage", f"llm-stage {index}", stage_index=index, **stage.flags)
+    for flags in spares:
+        launcher.start("llm-stage", "a spare llm-stage", **flags)
     if encoder:
         launcher.start("vision-encoder", **encoder.flags)
     if not settings.skip_tokenizer_init:

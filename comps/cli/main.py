@@ -79,7 +79,7 @@ def _run() -> int:
         return int(build_app()(prog_name="vlmesh", standalone_mode=False) or 0)
     except VlmeshError as error:
         print(ERROR_PREFIX + one_line(error), file=sys.stderr)
-        return 1
+        return error.exit_status
     except typer.TyperException as error:
         print(ERROR_PREFIX + one_line(error.format_message()), file=sys.stderr)
         return 2

@@ -27,9 +27,9 @@ def count_stages(settings: ServeSettings, spec: DecoderSpec) -> int:
     return num_stages
 
 
-def join_command(settings: ServeSettings, checkpoint: Checkpoint, scheduler_port: int, num_stages: int) -> str:
+def join_command(settings: ServeSettings, checkpoint: Checkpoint, ports: list[int], num_stages: int) -> str:
     listening = "0.0.0.0" if settings.host in ("127.0.0.1", "localhost", "::1") else settings.host
-    address = join_address(settings.advertise_host or reachable_host(listening), scheduler_port)
+    address = ",".join(join_address(settings.advertise_host or reachable_host(listening), port) for port in ports)
     model = (
         [checkpoint.name, "--revision", checkpoint.revision] if checkpoint.on_hub else [checkpoint.folder.absolute()]
     )

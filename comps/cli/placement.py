@@ -78,6 +78,20 @@ def place(
     return stages, encoder
 
 
+def place_spares(
+    options: StageOptions, count: int, machine: Machine, stages: list[StageSeat], encoder: EncoderSeat | None
+) -> list[dict[str, Any]]:
+    """The flags of each spare. On a CPU it uses the memory that the lost stage freed; on GPUs it needs its own."""
+    model = max(stages, key=lambda stage: stage.setup.capacity.memory_bytes).flags | {"spare": True}
+    if not machine.gpus:
+        return [model] * count
+    taken = {device for stage in stages for device in stage.setup.devices} | {encoder.device if encoder else ""}
+    free, size = [gpu for gpu in machine.gpus if f"cuda:{gpu.index}" not in taken], options.tensor_parallel_size
+    if len(free) < count * size:
+        raise VlmeshError(f"--spare-stages {count} needs {count * size} unused GPU(s), and there are {len(free)}")
+    return [model | {"memory": None} | _device_flags(tuple(free[n * size : (n + 1) * size])) for n in range(count)]
+
+
 def _device_flags(gpus: tuple[Gpu, ...]) -> dict[str, Any]:
     return {"device": "cuda" if gpus else "cpu", "gpus": ",".join(str(gpu.index) for gpu in gpus) or None}
 

@@ -35,12 +35,14 @@ def make_report(settings: PlanSettings, model: Model) -> dict[str, Any]:
     planner = Planner(settings, model, machine)
     try:
         layout, fewest, sized = planner.plan(), planner.fewest_stages(), True
-    except NoRoomError as error:
+    except NoRoomError:
         if settings.memory or settings.kv_cache_memory:
             raise
         roomy = settings.model_copy(update={"memory": (_ROOMY,), "pipeline_parallel_size": planner.count_stages()})
         layout, fewest, sized = Planner(roomy, model, machine if cpu_only else _ANY_GPU).plan(), None, False
-        note = f"not for this machine, where {error}. Give --memory to check other devices"
+        note = (
+            "this machine is too small, so the table assumes devices that are large enough; --memory checks real ones"
+        )
     stages = [_stage(settings, model, layout, index, sized) for index in range(len(layout.stages))]
     encoder = layout.encoder
     return {

@@ -21,9 +21,9 @@ from ..models.family import Model
 from ..models.tokenizer_files import check_tokenizer_files
 from . import nodes
 from .flags import flag
-from .launch import start_mesh
+from .launch import check_redis, start_mesh
 from .layout import Planner
-from .placement import EncoderSeat, Machine, StageSeat, place
+from .placement import EncoderSeat, Machine, StageSeat, place, place_spares
 from .settings import ServeSettings, VllmOptions
 from .status import print_mesh
 from .supervisor import Supervisor, until_interrupted
@@ -46,32 +46,36 @@ def _serve(settings: ServeSettings) -> None:
     checkpoint, model = open_model(settings.model, settings.revision)
     if not settings.skip_tokenizer_init:
         check_tokenizer_files(checkpoint, model)
-    stages, encoder = _seats(settings, model)
+    machine = Machine.detect(settings)
+    stages, encoder = _seats(settings, model, machine)
+    spares = place_spares(settings, settings.spare_stages, machine, stages, encoder)
+    if settings.redis_url:
+        check_redis(settings.redis_url, settings.mesh_name)
     for name, field in VllmOptions.model_fields.items():
         if name in settings.model_fields_set:
             log.info("%s: %s", flag(name), field.description)
     if settings.nnodes == 1:  # else each service downloads only what it needs
         _download(checkpoint)
-    scheduler_port = settings.scheduler_port or (SCHEDULER_PORT if settings.nnodes > 1 else free_port())
+    first_port = settings.scheduler_port or (SCHEDULER_PORT if settings.nnodes > 1 else None)
+    ports = [first_port + n if first_port else free_port() for n in range(1 + settings.standby_schedulers)]
     token = settings.mesh_token or secrets.token_hex(24)
-    running = settings.model_copy(update={"port": port, "scheduler_port": scheduler_port, "mesh_token": token})
+    running = settings.model_copy(update={"port": port, "mesh_token": token})
     url = "http://" + join_address({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(settings.host, settings.host), port)
     with contextlib.ExitStack() as stack, Supervisor() as supervisor:
         num_stages = len(stages) * settings.nnodes
         log.info("starting %s on %d stage(s)", settings.model, num_stages)
-        start_mesh(supervisor, running, checkpoint, stages, encoder)
+        start_mesh(supervisor, running, checkpoint, stages, encoder, spares, ports)
         if settings.nnodes > 1:
-            command = nodes.join_command(settings, checkpoint, scheduler_port, num_stages)
+            command = nodes.join_command(settings, checkpoint, ports, num_stages)
             print(stack.enter_context(nodes.invitation(settings, token, command)), flush=True)
         mesh = _wait_until_ready(supervisor, url, settings.api_key)
         print_mesh(mesh)
         print(_invitation(url, mesh, bool(settings.api_key)), flush=True)
-        supervisor.watch()
+        supervisor.watch(2 * settings.failure_timeout)
 
 
-def _seats(settings: ServeSettings, model: Model) -> tuple[list[StageSeat], EncoderSeat | None]:
+def _seats(settings: ServeSettings, model: Model, machine: Machine) -> tuple[list[StageSeat], EncoderSeat | None]:
     """This host's stages and encoder. Other hosts' memory is known only once they join, so the scheduler checks it."""
-    machine = Machine.detect(settings)
     if settings.nnodes > 1:
         check_tensor_parallel_size(model.decoder, settings.tensor_parallel_size)
         backends = [settings.backend] * (nodes.count_stages(settings, model.decoder) // settings.nnodes)
@@ -109,10 +113,11 @@ def _wait_until_ready(supervisor: Supervisor, url: str, api_key: str | None) -> 
                     seen.add((member["pid"], member["state"]))
                     log.info("%s is %s (%.0f s)", _describe(member), member["state"], now - started)
                     last_line = now
-            if healthy and mesh["ready"]:
+            services = {child.process.pid for child in supervisor.children if child.name != "redis"}
+            if healthy and mesh["ready"] and services <= {member["pid"] for member in mesh["members"]}:
                 return mesh
             if now - last_line > REMINDER_S:
-                log.info("not ready yet: %s (%.0f s)", mesh["unavailable"], now - started)
+                log.info("not ready yet: %s (%.0f s)", mesh["unavailable"] or "standbys are starting", now - started)
                 last_line = now
 
 

@@ -81,6 +81,8 @@ class PlanSettings(LayoutOptions):
 class ServeSettings(
     VllmOptions, TokenizerOptions, EncoderOptions, LayoutOptions, ThreadOptions, GatewayOptions, ServiceSettings
 ):
+    spare_stages: int = Field(0, ge=0, description="Stages on standby, to take the place of a lost one.")
+    standby_schedulers: int = Field(0, ge=0, le=8, description="Schedulers on standby. They need Redis.")
     nnodes: int = Field(1, ge=1, description="Hosts that share the stages equally, this one included.")
     scheduler_port: Port | None = Field(
         None, description=f"The port that other hosts join. Default: {SCHEDULER_PORT} with --nnodes, else a free one."

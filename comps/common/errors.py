@@ -8,6 +8,14 @@ ERROR_PREFIX: Final = "vlmesh: error: "
 class VlmeshError(Exception):
     """Ends a command with one line that names the cause, and no traceback."""
 
+    exit_status = 1
+
+
+class RestartError(VlmeshError):
+    """The process cannot go on, but a new one with the same settings could."""
+
+    exit_status = 75
+
 
 class BadInputError(VlmeshError):
     """One request cannot be served as it stands. Other requests go on."""

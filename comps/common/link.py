@@ -8,7 +8,6 @@ import grpc
 from ..v1 import stage_pb2, stage_pb2_grpc
 from . import rpc
 
-CONNECT_TIMEOUT_S = 10.0
 # If the stage has died, the scheduler hears of that first. It also paces new plans around a link that stays broken.
 REPORT_DELAY_S = 0.5
 
@@ -16,8 +15,9 @@ REPORT_DELAY_S = 0.5
 class StageLink:
     """Sends steps in order on one long-lived stream. The scheduler's limit on steps in flight bounds the queue."""
 
-    def __init__(self, address: str, on_failure: Callable[[str], None]) -> None:
+    def __init__(self, address: str, timeout_s: float, on_failure: Callable[[str], None]) -> None:
         self._address = address
+        self._timeout_s = timeout_s
         self._on_failure = on_failure
         self._frames: asyncio.Queue[stage_pb2.StepFrame] = asyncio.Queue()
         self._settled = asyncio.Event()
@@ -39,7 +39,7 @@ class StageLink:
     async def _run(self) -> None:
         async with rpc.open_channel(self._address) as channel:
             try:
-                await asyncio.wait_for(channel.channel_ready(), CONNECT_TIMEOUT_S)
+                await asyncio.wait_for(channel.channel_ready(), self._timeout_s)
                 self._settled.set()
                 call = stage_pb2_grpc.StageStub(channel).Run(metadata=rpc.credentials())
                 writer = asyncio.create_task(rpc.write_all(call, self._frames))
@@ -49,8 +49,8 @@ class StageLink:
                     writer.cancel()
                 reason = "it closed the link"
             except TimeoutError:
-                reason = f"no connection within {CONNECT_TIMEOUT_S:.0f} s"
+                reason = f"no connection within {self._timeout_s:g} s"
             except grpc.aio.AioRpcError as error:
                 reason = rpc.describe(error)
             await asyncio.sleep(REPORT_DELAY_S)
-            self._on_failure(f"cannot reach {self._address}: {reason}")
+            self._on_failure(reason)

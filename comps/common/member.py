@@ -5,6 +5,7 @@ import logging
 import os
 import secrets
 from collections.abc import Callable
+from typing import Any
 
 import grpc
 
@@ -13,11 +14,10 @@ from ..v1 import membership_pb2 as pb
 from ..v1 import membership_pb2_grpc
 from . import rpc
 from .errors import VlmeshError
+from .leader import BEATS_PER_TIMEOUT, RETRY_PAUSE_S, LeaderWatch
+from .tasks import run_together
 
 log = logging.getLogger(__name__)
-
-HEARTBEAT_S = 1.0
-REJOIN_PAUSE_S = 0.2
 
 
 def new_member(role: pb.Role) -> pb.Member:
@@ -36,7 +36,7 @@ def state_name(state: pb.State) -> str:
 
 
 class MeshClient:
-    """Keeps a service joined to the scheduler, through restarts of either."""
+    """Keeps a service joined to whichever scheduler leads."""
 
     def __init__(
         self,
@@ -46,7 +46,10 @@ class MeshClient:
         on_disconnect: Callable[[], None] = lambda: None,
     ) -> None:
         self.address = scheduler
-        self.channel = rpc.open_channel(scheduler)
+        self.leaders = LeaderWatch(scheduler)
+        self.channel: grpc.aio.Channel | None = None
+        """To the leader, while joined. It is closed afterwards, which ends every call on it."""
+
         self._member = member
         self._on_directive = on_directive
         self._on_disconnect = on_disconnect
@@ -62,33 +65,37 @@ class MeshClient:
         self.report(pb.Report(status=self._member))
 
     async def run(self) -> None:
-        while True:
-            await self.channel.channel_ready()
-            try:
-                await self._stay_joined()
-            except grpc.aio.AioRpcError as error:
-                if error.code() in (grpc.StatusCode.FAILED_PRECONDITION, grpc.StatusCode.UNAUTHENTICATED):
-                    raise VlmeshError(f"the scheduler refused this service: {rpc.describe(error)}") from None
-                log.warning("lost the scheduler at %s: %s", self.address, rpc.describe(error))
-            self._on_disconnect()
-            await asyncio.sleep(REJOIN_PAUSE_S)
+        await run_together(self.leaders.run(), self._follow())
 
-    async def _stay_joined(self) -> None:
-        call = membership_pb2_grpc.MembershipStub(self.channel).Join(metadata=rpc.credentials())
-        reports = self._reports = asyncio.Queue[pb.Report]()
-        self.announce()
-        tasks = [asyncio.create_task(rpc.write_all(call, reports)), asyncio.create_task(self._beat(reports))]
+    async def _follow(self) -> None:
+        while True:
+            await self.leaders.wait_while(None)
+            leader = self.leaders.leader
+            assert leader
+            async with rpc.open_channel(leader.address) as channel:
+                call = membership_pb2_grpc.MembershipStub(channel).Join(metadata=rpc.credentials())
+                self.channel, self._reports = channel, asyncio.Queue()
+                self.announce()
+                try:
+                    await run_together(self._talk(call, self._reports), self._beat(), self.leaders.wait_while(leader))
+                finally:
+                    self.channel = self._reports = None
+            log.info("left the scheduler at %s", leader.address)
+            self._on_disconnect()
+            await asyncio.sleep(RETRY_PAUSE_S)
+
+    async def _talk(self, call: Any, reports: asyncio.Queue[pb.Report]) -> None:
+        writer = asyncio.create_task(rpc.write_all(call, reports))
         try:
             async for directive in call:
                 self._on_directive(directive)
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                raise VlmeshError(f"the scheduler refused this service: {rpc.describe(error)}") from None
         finally:
-            self._reports = None
-            call.cancel()
-            for task in tasks:
-                task.cancel()
+            writer.cancel()
 
-    async def _beat(self, reports: asyncio.Queue[pb.Report]) -> None:
+    async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(HEARTBEAT_S)
-            if reports.empty():
-                self.announce()
+            await asyncio.sleep(self.leaders.failure_timeout_s / BEATS_PER_TIMEOUT)
+            self.announce()

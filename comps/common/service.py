@@ -1,8 +1,9 @@
 """The life of a service process: its ports, its health, and its end."""
 
 import asyncio
+import logging
 import signal
-from collections.abc import Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 import uvloop
@@ -11,10 +12,15 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from ..v1 import membership_pb2 as pb
 from . import rpc
 from .errors import VlmeshError
-from .member import new_member
+from .member import MeshClient, new_member
 from .monitor import start_monitor
 from .network import join_address, listen, reachable_host
 from .settings import GrpcServiceSettings
+from .tasks import run_together
+
+log = logging.getLogger(__name__)
+
+_NOTICE_S = 0.5
 
 
 class Endpoint:
@@ -49,26 +55,42 @@ class Endpoint:
         await self.server.start()
 
     def set_state(self, state: pb.State) -> None:
-        self.member.state = state
+        """Draining is final."""
+        if self.member.state != pb.STATE_DRAINING:
+            self.member.state = state
         statuses = health_pb2.HealthCheckResponse
         status = statuses.SERVING if self.ready() else statuses.NOT_SERVING
         self._health_update = asyncio.create_task(self._health.set("", status))
 
 
-async def run_together(*jobs: Coroutine[Any, Any, Any]) -> None:
-    """Runs the jobs until one of them ends, then cancels the others and passes on its error, if any."""
-    tasks = [asyncio.create_task(job) for job in jobs]
-    try:
-        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-    finally:
-        for task in tasks:
-            task.cancel()
-    for task in done:
-        task.result()
+async def drain_on_sigterm(drain: Callable[[], Coroutine[Any, Any, None]], timeout_s: float) -> None:
+    """Returns when the service should end. A second SIGTERM, or the timeout, cuts the drain short."""
+    signalled = asyncio.Event()
+    asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, signalled.set)
+    await signalled.wait()
+    signalled.clear()
+    log.info("draining")
+    await run_together(drain(), signalled.wait(), asyncio.sleep(timeout_s))
+
+
+async def serve_calls(
+    endpoint: Endpoint, scheduler: str, drain_timeout_s: float, finish_work: Callable[[], Awaitable[object]]
+) -> None:
+    """The life of a service that only answers calls. On SIGTERM it gives notice, then finishes its work."""
+    mesh = MeshClient(scheduler, endpoint.member)
+
+    async def drain() -> None:
+        endpoint.set_state(pb.STATE_DRAINING)
+        mesh.announce()
+        await asyncio.sleep(_NOTICE_S)
+        await finish_work()
+
+    await endpoint.start(pb.STATE_SERVING)
+    await run_together(mesh.run(), drain_on_sigterm(drain, drain_timeout_s))
 
 
 def run_service(main: Coroutine[Any, Any, None]) -> None:
-    """Runs a service until it fails or gets SIGTERM or SIGINT. Threads may still be at work when it returns."""
+    """Runs a service until it ends, or a signal comes that it does not handle. Threads may still be at work then."""
     loop = uvloop.new_event_loop()
     asyncio.set_event_loop(loop)
     stop = asyncio.Event()

@@ -15,9 +15,9 @@ Size = Annotated[ByteSize, Field(gt=0)]
 
 
 def _check_address(address: str) -> str:
-    host, _, port = address.rpartition(":")
-    if not host or "/" in host or not port.isdigit() or not 0 < int(port) < 65536:
-        raise ValueError("expected HOST:PORT")
+    for host, _, port in (item.rpartition(":") for item in address.split(",")):
+        if not host or "/" in host or not port.isdecimal() or not 0 < int(port) < 65536:
+            raise ValueError("expected HOST:PORT, or a comma list of them")
     return address
 
 
@@ -94,6 +94,7 @@ class ServiceSettings(TlsOptions):
         pattern=r"^[!-~]+$",
         description="The secret by which services know each other. Prefer the variable: others can read flags.",
     )
+    drain_timeout: float = Field(120, ge=0, description="Seconds that a service may take to finish after SIGTERM.")
     advertise_host: str | None = Field(None, description="The name by which other hosts reach this one.")
 
 
@@ -103,4 +104,4 @@ class GrpcServiceSettings(ServiceSettings):
 
 
 class MemberOptions(Settings):
-    scheduler: Address = Field(f"127.0.0.1:{SCHEDULER_PORT}", description="HOST:PORT of the scheduler.")
+    scheduler: Address = Field(f"127.0.0.1:{SCHEDULER_PORT}", description="HOST:PORT of each scheduler, by commas.")

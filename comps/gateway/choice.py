@@ -6,17 +6,16 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
-
 from ..common import rpc
 from ..v1 import scheduler_pb2 as pb
 from . import metrics
-from .errors import ApiError, from_rpc
+from .errors import ApiError
 from .prompts import Prompt
 from .text import TextStream
-from .upstream import Upstream
+from .upstream import OutageError, Upstream, outcome
 
 MAX_IMAGE_RETRIES = 3
+FAILURES_BEFORE_ISOLATION = 2  # without a token between them
 
 
 @dataclass(frozen=True)
@@ -39,28 +38,30 @@ class Choice:
         self._stack = stack
         self._request = request
         self._call: Any = None
+        self._num_failures = 0
 
     async def submit(self) -> None:
         """Returns once the scheduler has queued the sequence, so a refusal can still be an HTTP status."""
+        self._stack.callback(lambda: self._call and self._call.cancel())
+        await self._upstream.patiently(self._call_scheduler)
+        self._request.resumed = True
+
+    async def _call_scheduler(self) -> None:
         request = pb.GenerateRequest(
             prompt_ids=self.prompt.token_ids,
             output_ids=self.token_ids,
             images=[image.span for image in self.prompt.images],
+            isolated=self._num_failures >= FAILURES_BEFORE_ISOLATION,
         )
         request.MergeFrom(self._request)
-        self._call = self._upstream.scheduler.Generate(request, metadata=rpc.credentials())
-        self._stack.callback(self._call.cancel)
+        self._call = self._upstream.scheduler().Generate(request, metadata=rpc.credentials())
         await self._read()
 
     async def run(self, text: TextStream, arrived: float, emit: Callable[[Delta], Awaitable[None]]) -> None:
         """Emits a delta for each token; the last has the finish reason."""
-        last_time, num_retries = arrived, 0
+        last_time = arrived
         while True:
-            response = await self._read()
-            if response.finish_reason == pb.FINISH_REASON_IMAGE_LOST:
-                num_retries += 1
-                await self._resubmit(response.detail, num_retries)
-                continue
+            response = await self._next_tokens()
             if response.index > len(self.token_ids):
                 raise ApiError(500, f"the scheduler skipped from token {len(self.token_ids)} to {response.index}")
             for token_id in response.token_ids[len(self.token_ids) - response.index :]:
@@ -87,18 +88,29 @@ class Choice:
             new += text.flush()
         return Delta(self.index, new, [token_id], "stop" if is_stop or text.stopped else "length" if is_last else None)
 
-    async def _resubmit(self, detail: str, num_retries: int) -> None:
-        if num_retries > MAX_IMAGE_RETRIES:
-            raise ApiError(503, f"an image could not be encoded: {detail}")
-        for image in self.prompt.images:
-            await image.prepare(self._upstream, self._stack)
-        await self.submit()
+    async def _next_tokens(self) -> pb.GenerateResponse:
+        """Whatever was lost, the sequence is submitted again with the tokens that it has."""
+        num_image_losses = 0
+        while True:
+            try:
+                response = await self._read()
+                if response.finish_reason != pb.FINISH_REASON_IMAGE_LOST:
+                    self._num_failures = 0
+                    return response
+                num_image_losses += 1
+                if num_image_losses > MAX_IMAGE_RETRIES:
+                    raise ApiError(503, f"an image could not be encoded: {response.detail}")
+                for image in self.prompt.images:
+                    await image.prepare(self._upstream, self._stack)
+            except OutageError as outage:
+                self._num_failures += outage.suspect
+                if self._num_failures > FAILURES_BEFORE_ISOLATION:
+                    raise ApiError(500, f"the request failed three times, the last on its own: {outage}") from None
+            metrics.RESUBMISSIONS.inc()
+            await self._upstream.patiently(self._call_scheduler)
 
     async def _read(self) -> pb.GenerateResponse:
-        try:
-            response: pb.GenerateResponse = await self._call.read()
-        except grpc.aio.AioRpcError as error:
-            raise from_rpc(error, "scheduler") from None
+        response = await outcome(self._call.read(), "scheduler")
         if not isinstance(response, pb.GenerateResponse):
             raise ApiError(500, "the scheduler ended a sequence early")
         return response

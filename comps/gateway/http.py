@@ -12,7 +12,7 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from ..common.service import run_together
+from ..common.tasks import run_together
 from .errors import ApiError, as_api_error
 from .request_log import CLIENT_GONE, note_outcome
 from .settings import GatewayOptions

@@ -16,6 +16,7 @@ def mesh_json(mesh: pb.Mesh, model_name: str) -> dict[str, Any]:
         "ready": not mesh.unavailable,
         "unavailable": mesh.unavailable or None,
         "epoch": mesh.epoch,
+        "recovery_timeout": mesh.recovery_timeout_s,
         "store": mesh.store,
         "steps_in_flight": mesh.steps_in_flight,
         "load": {field.name: getattr(mesh.load, field.name) for field in pb.Load.DESCRIPTOR.fields},

@@ -17,6 +17,7 @@ TOKEN_GAP = Histogram("vlmesh_time_between_tokens_seconds", "Between two tokens 
 PROMPT_TOKENS = Counter("vlmesh_prompt_tokens", "Prompt tokens of accepted requests, those of images included.")
 OUTPUT_TOKENS = Counter("vlmesh_output_tokens", "Tokens generated.")
 FINISHED = Counter("vlmesh_finished_choices", "Choices that ran to their end.", ["finish_reason"])
+RESUBMISSIONS = Counter("vlmesh_resubmissions", "Times that a choice was submitted again after a loss.")
 OPEN_REQUESTS = Gauge("vlmesh_open_requests", "Completion requests under way.")
 
 

@@ -1,5 +1,6 @@
 """The gateway's process."""
 
+import asyncio
 import contextlib
 from collections.abc import Generator
 
@@ -7,7 +8,8 @@ import uvicorn
 
 from ..common.member import new_member
 from ..common.network import join_address, listen, reachable_host
-from ..common.service import run_together
+from ..common.service import drain_on_sigterm
+from ..common.tasks import run_together
 from ..v1 import membership_pb2 as pb
 from .app import create_app
 from .connection import guarded_protocol
@@ -41,4 +43,13 @@ async def run(settings: GatewaySettings) -> None:
         ws="none",
         timeout_keep_alive=KEEP_ALIVE_S,
     )
-    await run_together(_Server(config).serve([listener]), upstream.client.run())
+    server = _Server(config)
+
+    async def drain() -> None:
+        """The server stops listening, and ends once its open requests have."""
+        member.state = pb.STATE_DRAINING
+        upstream.client.announce()
+        server.should_exit = True
+        await asyncio.Future()
+
+    await run_together(server.serve([listener]), upstream.client.run(), drain_on_sigterm(drain, settings.drain_timeout))

@@ -9,6 +9,7 @@ from ..models.checkpoint import Checkpoint
 from ..models.family import Model
 from ..models.footprint import Footprint
 from ..v1 import membership_pb2 as pb
+from .backends import import_backend
 from .backends.base import BackendConfig
 from .capacity import check_tensor_parallel_size, set_up
 from .runner import Runner
@@ -31,6 +32,7 @@ class Loader:
         self._setup = set_up(settings, gpus)
         self._num_threads = settings.threads or host.default_threads()
         self._runner: Runner | None = None
+        import_backend(self._setup.backend)  # now, so that a standby need not when streams wait for it
         if gpus and settings.dtype in ("auto", "bfloat16") and self._setup.precision.arithmetic == "float16":
             log.warning("%s has no bfloat16, so this stage computes in float16", gpus[0].name)
         if settings.cpu_offload_gb and not gpus:
@@ -46,13 +48,23 @@ class Loader:
             cpus=host.cpus(),
             num_threads=self._num_threads,
             index=self._settings.stage_index,
+            spare=self._settings.spare,
         )
 
-    def failure(self) -> str:
+    def failure(self, silence_s: float) -> str:
         runner = self._runner
-        return runner.backend.failure() if runner else ""
+        return runner.backend.ranks.failure(silence_s) if runner and runner.backend.ranks else ""
 
-    def load(self, assignment: pb.Assignment) -> Runner:
+    def kill_ranks(self) -> None:
+        runner = self._runner
+        if runner and runner.backend.ranks:
+            runner.backend.ranks.kill()
+
+    def load(self, assignment: pb.Assignment) -> Runner | None:
+        """An assignment without layers frees those that are held."""
+        if not assignment.HasField("layers"):
+            self._unload()
+            return None
         try:
             return self._load(assignment)
         except RuntimeError as error:
@@ -93,5 +105,5 @@ class Loader:
 
     def _unload(self) -> None:
         runner, self._runner = self._runner, None
-        if runner:
-            runner.backend.close()
+        if runner and runner.backend.ranks:
+            runner.backend.ranks.close()

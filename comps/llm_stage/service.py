@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from prometheus_client import Counter, Gauge, Histogram
 
 from ..common import rpc
-from ..common.errors import BadInputError, VlmeshError, one_line
+from ..common.errors import BadInputError, RestartError, one_line
 from ..common.link import StageLink
-from ..common.member import HEARTBEAT_S, MeshClient
+from ..common.member import MeshClient
 from ..common.monitor import LATENCY_BUCKETS
-from ..common.service import Endpoint, run_together
+from ..common.service import Endpoint, drain_on_sigterm
+from ..common.tasks import run_together
 from ..common.tensors import DTYPES, Array
 from ..models import open_model
 from ..v1 import membership_pb2 as pb
@@ -26,6 +27,8 @@ from .runner import Runner
 from .settings import StageSettings
 
 log = logging.getLogger(__name__)
+
+_WATCH_S = 1.0
 
 BUSY = Counter("vlmesh_stage_busy_seconds", "Time spent computing steps.")
 STEP_TIME = Histogram("vlmesh_stage_step_seconds", "The compute time of a step.", buckets=LATENCY_BUCKETS)
@@ -54,9 +57,11 @@ class Stage(stage_pb2_grpc.StageServicer):
         self.mesh = MeshClient(scheduler, endpoint.member, self._on_directive, self._leave_post)
         self._images = ImageStore(loader.model.decoder.hidden_size, self.mesh.report)
         self._compute_thread = ThreadPoolExecutor(1, "compute")
-        self._assignments: asyncio.Queue[pb.Assignment] = asyncio.Queue()
+        self._assignments: asyncio.Queue[tuple[pb.Assignment, bool]] = asyncio.Queue()
         self._assignment: pb.Assignment | None = None
         self._post: _Post | None = None
+        self._dismissed = asyncio.Event()
+        self._step_under_way: stage_pb2.Step | None = None
         IMAGES.set_function(lambda: len(self._images))
 
     async def Run(self, frames: AsyncIterable[stage_pb2.StepFrame], context: rpc.Context) -> stage_pb2.RunResponse:
@@ -68,20 +73,56 @@ class Stage(stage_pb2_grpc.StageServicer):
 
     async def follow_assignments(self) -> None:
         while True:
-            assignment = await self._assignments.get()
-            if assignment is self._assignment:
-                await self._take_post(assignment)
+            assignment, is_preload = await self._assignments.get()
+            if assignment is not self._assignment:
+                continue
+            started = time.monotonic()
+            runner = await asyncio.wrap_future(self._compute_thread.submit(self._loader.load, assignment))
+            self._status.load_seconds = max(self._status.load_seconds, time.monotonic() - started)
+            if assignment is not self._assignment:
+                continue
+            self._status.weight_bytes = runner.weight_bytes if runner else 0
+            self._status.num_blocks = runner.num_blocks if runner else 0
+            self._status.kv_cache_bytes = runner.num_blocks * runner.block_bytes if runner else 0
+            if is_preload:
+                self._status.preloaded.CopyFrom(assignment.layers)
+                self._endpoint.set_state(pb.STATE_STANDBY)
+            elif runner:
+                await self._take_post(assignment, runner)
+            self.mesh.announce()
 
-    async def watch_backend(self) -> None:
-        """A stage that has lost a rank ends, which tells the scheduler."""
-        while not (failure := self._loader.failure()):  # noqa: ASYNC110 (nothing signals a rank's end)
-            await asyncio.sleep(HEARTBEAT_S)
-        raise VlmeshError(failure)
+    async def watch_backend(self, step_timeout_s: float) -> None:
+        """A stage that has lost a rank, or whose step never ends, exits. That tells the scheduler.
+
+        Time is counted in watches, so that a freeze of the whole process adds nothing to it.
+        """
+        watched, computing = None, 0.0
+        while not (failure := self._loader.failure(self.mesh.leaders.failure_timeout_s)):
+            computing = 0.0 if self._step_under_way is None else computing + _WATCH_S
+            if self._step_under_way is not watched:
+                watched, computing = self._step_under_way, 0.0
+            if computing > step_timeout_s:
+                raise RestartError(f"a step took more than --step-timeout {step_timeout_s:g}")
+            await asyncio.sleep(_WATCH_S)
+        raise RestartError(failure)
+
+    async def drain(self) -> None:
+        """Serves on until the scheduler has a plan without this stage."""
+        self._endpoint.set_state(pb.STATE_DRAINING)
+        self.mesh.announce()
+        if self._post:
+            await self._dismissed.wait()
 
     def _on_directive(self, directive: pb.Directive) -> None:
         kind, epoch = directive.WhichOneof("kind"), self._status.epoch
         if kind == "assignment" and directive.assignment.epoch > epoch:
             self._accept(directive.assignment)
+        elif kind == "preload" and self._post is None:
+            self._status.index = directive.preload.index
+            self._endpoint.set_state(pb.STATE_LOADING)
+            self._start_loading(directive.preload, is_preload=True)
+        elif kind == "dismissal":
+            self._leave_post()
         elif kind == "prefetch" and directive.prefetch.epoch == epoch:
             self._images.prefetch(directive.prefetch)
         elif kind == "release" and directive.release.epoch == epoch:
@@ -95,8 +136,13 @@ class Stage(stage_pb2_grpc.StageServicer):
             self._status.index = assignment.index
             self._status.layers.CopyFrom(assignment.layers)
             self._endpoint.set_state(pb.STATE_LOADING)
-            self._assignment = assignment
-            self._assignments.put_nowait(assignment)
+        else:
+            self._status.ClearField("index")
+        self._start_loading(assignment, is_preload=False)
+
+    def _start_loading(self, assignment: pb.Assignment, is_preload: bool) -> None:
+        self._assignment = assignment
+        self._assignments.put_nowait((assignment, is_preload))
         self.mesh.announce()
 
     def _leave_post(self) -> None:
@@ -106,25 +152,21 @@ class Stage(stage_pb2_grpc.StageServicer):
         self._post = self._assignment = None
         self._images.clear()
         self._status.ClearField("layers")
+        self._status.ClearField("preloaded")
+        if self._endpoint.member.state == pb.STATE_DRAINING:
+            self._dismissed.set()
         self._status.last_step_received = self._status.last_step_finished = self._status.num_images = 0
         self._endpoint.set_state(pb.STATE_STANDBY)
 
-    async def _take_post(self, assignment: pb.Assignment) -> None:
-        status = self._status
-        runner = await asyncio.wrap_future(self._compute_thread.submit(self._loader.load, assignment))
-        if assignment is not self._assignment:
-            return
-        status.weight_bytes, status.num_blocks = runner.weight_bytes, runner.num_blocks
-        status.kv_cache_bytes = runner.num_blocks * runner.block_bytes
-
+    async def _take_post(self, assignment: pb.Assignment, runner: Runner) -> None:
         def on_link_failure(error: str) -> None:
             self.mesh.report(pb.Report(link_failure=pb.LinkFailure(epoch=assignment.epoch, error=error)))
 
-        link = StageLink(assignment.next_address, on_link_failure) if assignment.next_address else None
+        address, timeout_s = assignment.next_address, self.mesh.leaders.failure_timeout_s
+        link = StageLink(address, timeout_s, on_link_failure) if address else None
         self._post = _Post(assignment, runner, link)
         if link is None or (await link.connected() and assignment is self._assignment):
             self._endpoint.set_state(pb.STATE_SERVING)
-            self.mesh.announce()
 
     async def _handle(self, step: stage_pb2.Step, hidden: Array | None) -> None:
         post, status = self._post, self._status
@@ -138,7 +180,8 @@ class Stage(stage_pb2_grpc.StageServicer):
             self._compute_thread, self._compute, post, step, hidden
         )
         elapsed = time.perf_counter() - started
-        if post is self._post:
+        # A back end that broke would fail every retry in the moment before this stage exits.
+        if post is self._post and not (step.error and self._loader.failure(self.mesh.leaders.failure_timeout_s)):
             if isinstance(output, stage_pb2.StepResult):
                 self.mesh.report(pb.Report(result=output))
             elif post.link:
@@ -154,7 +197,8 @@ class Stage(stage_pb2_grpc.StageServicer):
     ) -> list[stage_pb2.StepFrame] | stage_pb2.StepResult:
         """A step that fails is passed on with its error, so that later stages and the scheduler stay in order."""
         runner, output, token_ids = post.runner, None, []
-        if not step.error:
+        if not step.error and post is self._post:
+            self._step_under_way = step
             try:
                 output = runner.forward(step, runner.embed(step, self._images.embeddings) if hidden is None else hidden)
                 token_ids = runner.sample(step, output) if post.link is None else []
@@ -162,6 +206,7 @@ class Stage(stage_pb2_grpc.StageServicer):
                 if post is self._post:
                     log.exception("step %d failed", step.number)
                 step.error = f"stage {post.assignment.index} failed: {one_line(error)[:300]}"
+            self._step_under_way = None
         if post.link is None:
             return stage_pb2.StepResult(epoch=step.epoch, number=step.number, token_ids=token_ids, error=step.error)
         step.ClearField("images")
@@ -173,7 +218,16 @@ async def run(settings: StageSettings) -> None:
     endpoint = Endpoint(pb.ROLE_LLM_STAGE, settings)
     checkpoint, model = await asyncio.to_thread(open_model, settings.model, settings.revision)
     endpoint.member.model_revision = checkpoint.revision
-    stage = Stage(endpoint, await asyncio.to_thread(Loader, settings, checkpoint, model), settings.scheduler)
+    loader = await asyncio.to_thread(Loader, settings, checkpoint, model)
+    stage = Stage(endpoint, loader, settings.scheduler)
     stage_pb2_grpc.add_StageServicer_to_server(stage, endpoint.server)
     await endpoint.start(pb.STATE_STANDBY)
-    await run_together(stage.mesh.run(), stage.follow_assignments(), stage.watch_backend())
+    try:
+        await run_together(
+            stage.mesh.run(),
+            stage.follow_assignments(),
+            stage.watch_backend(settings.step_timeout),
+            drain_on_sigterm(stage.drain, settings.drain_timeout),
+        )
+    finally:
+        loader.kill_ranks()

@@ -28,6 +28,7 @@ class StageOptions(Settings):
     )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     cpu_offload_gb: float = Field(0, ge=0, description="GiB of layers per GPU to keep in host memory.")
+    step_timeout: float = Field(600, gt=0, description="Seconds after which a step counts as hung and its stage exits.")
 
     def default_backend(self, dtype: DTypeName, on_gpu: bool) -> BackendName:
         """OpenVINO, unless something is asked for that only torch has."""
@@ -50,6 +51,7 @@ class StageSettings(
     backend: BackendName | None = Field(None, description="Default: openvino on a CPU, torch on a GPU.")
     memory: Size | None = Field(None, description="The memory of each rank. Default: what its device or container has.")
     stage_index: int | None = Field(None, ge=0, description="The place in the pipeline to ask for.")
+    spare: bool = Field(False, description="Stay on standby until a stage of a running mesh is lost.")
 
     @model_validator(mode="after")
     def _check(self) -> Self:

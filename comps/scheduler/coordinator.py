@@ -1,56 +1,52 @@
-"""Turns the members into a plan, and the plan into a running pipeline."""
+"""Turns the members into a plan, and the plan into a running pipeline, for as long as this scheduler leads."""
 
 import asyncio
 import dataclasses
 import logging
-from dataclasses import dataclass
-from typing import Any
 
-from ..common.errors import VlmeshError
+from ..common.leader import BEATS_PER_TIMEOUT
 from ..common.member import role_name, state_name
+from ..common.tasks import run_together
 from ..models.family import Model
 from ..models.footprint import BLOCK_SIZE
 from ..v1 import membership_pb2 as pb
-from ..v1 import tensor_pb2
 from .core import Core, Counters, Limits
 from .members import Peer, choose_stages
 from .pipeline import Pipeline
-from .planner import count_lanes, max_pool_blocks, plan_layers
+from .plan import Plan
+from .planner import NoRoomError, count_lanes
 from .settings import SchedulerSettings
-from .store import Snapshot, Store, StoreWriter
+from .store import Snapshot
+from .watchdog import Watchdog
 
 log = logging.getLogger(__name__)
 
 MAX_IMAGE_ROWS = 16384
+LEAST_RECOVERY_TIMEOUT_S = 120.0
+LOADS_PER_RECOVERY_TIMEOUT = 5
 
-_WIRE_DTYPES = {
-    "auto": tensor_pb2.DTYPE_FLOAT32,
-    "float32": tensor_pb2.DTYPE_FLOAT32,
-    "bfloat16": tensor_pb2.DTYPE_BFLOAT16,
-    "float16": tensor_pb2.DTYPE_FLOAT16,
-}
 _REQUEST_ORDER = [pb.ROLE_GATEWAY, pb.ROLE_VISION_ENCODER, pb.ROLE_TOKENIZER, pb.ROLE_SCHEDULER, pb.ROLE_LLM_STAGE]
-
-
-@dataclass(frozen=True)
-class Plan:
-    epoch: int
-    stages: list[Peer]
-    layers: list[range]
 
 
 class Coordinator:
     """Events only note what happened and wake `run`, which decides what follows."""
 
     def __init__(
-        self, settings: SchedulerSettings, model: Model, own_status: pb.Member, store: Store, stored_epoch: int
+        self,
+        settings: SchedulerSettings,
+        model: Model,
+        own_status: pb.Member,
+        store: str,
+        counters: Counters,
+        term: int,
     ) -> None:
         self._settings = settings
         self._spec = model.decoder
         self._num_stages = settings.count_stages(self._spec.num_layers, self._spec.max_positions)
         self._own_status = own_status
-        self._store_name = store.name
-        self.writer = StoreWriter(store)
+        self._store = store
+        self._counters = counters
+        self.epoch = term
         self.model = pb.Model(
             name=settings.model,
             revision=own_status.model_revision,
@@ -60,54 +56,66 @@ class Coordinator:
             takes_images=model.vision is not None and not settings.skip_tokenizer_init,
             takes_text=not settings.skip_tokenizer_init,
         )
-        self.pipeline: Pipeline | None = None
+        self.snapshot = Snapshot(term)
+        self._pipeline: Pipeline | None = None
         self._peers: list[Peer] = []
         self._plan: Plan | None = None
-        self._epoch = stored_epoch
+        self._served_plan: Plan | None = None
+        self._successor: Peer | None = None
         self._last_failure = ""
-        self._counters = Counters()
+        self._watchdog = Watchdog()
         self._changed = asyncio.Event()
         self._changed.set()
+
+    @property
+    def pipeline(self) -> Pipeline | None:
+        return self._pipeline if self._pipeline and self._pipeline.is_connected else None
 
     def join(self, peer: Peer) -> None:
         for earlier in [other for other in self._peers if other.status.incarnation == peer.status.incarnation]:
             self.leave(earlier)
         self._peers.append(peer)
-        log.debug("%s joined", peer)
+        if self._plan and peer.is_stage:
+            peer.send(pb.Directive(assignment=pb.Assignment(epoch=self._plan.epoch)))
         self._changed.set()
 
-    def leave(self, peer: Peer) -> None:
-        if peer in self._peers:
-            self._peers.remove(peer)
-            if self._plan and peer in self._plan.stages:
-                self._end_epoch(f"stage {self._plan.stages.index(peer)} at {peer.status.address} was lost")
-            self._changed.set()
+    def leave(self, peer: Peer, how: str = "was lost") -> None:
+        if peer not in self._peers:
+            return
+        self._peers.remove(peer)
+        peer.expelled.set()
+        if self._plan and peer in self._plan.stages:
+            self._end_epoch(f"{self._plan.name(peer)} {how}")
+        elif not peer.is_draining:
+            log.warning("%s %s", peer, how)
+        if self._pipeline and peer.status.role == pb.ROLE_VISION_ENCODER:
+            self._pipeline.on_encoder_lost(peer.status.address, f"{peer} {how}")
+        self._changed.set()
 
     def on_report(self, peer: Peer, report: pb.Report) -> None:
-        kind = report.WhichOneof("kind")
+        kind, plan = report.WhichOneof("kind"), self._plan
+        peer.silent_ticks = 0
         if kind == "status":
             before, peer.status = peer.status, report.status
-            if (before.state, before.stage.epoch) != (peer.status.state, peer.status.stage.epoch):
+            if _milestones(before) != _milestones(peer.status):
                 self._changed.set()
-        elif self._plan is None or peer not in self._plan.stages:
+        elif plan is None or peer not in plan.stages:
             return
-        elif kind == "result" and self.pipeline:
-            self.pipeline.on_result(report.result)
-        elif kind == "prefetched" and self.pipeline:
-            self.pipeline.on_prefetched(report.prefetched)
-        elif kind == "link_failure" and report.link_failure.epoch == self._plan.epoch:
-            index = self._plan.stages.index(peer)
-            self._end_epoch(f"stage {index + 1} is cut off: stage {index} {report.link_failure.error}")
+        elif kind == "result" and self._pipeline:
+            self._pipeline.on_result(report.result)
+        elif kind == "prefetched" and self._pipeline:
+            self._pipeline.on_prefetched(report.prefetched)
+        elif kind == "link_failure" and report.link_failure.epoch == plan.epoch and peer is not plan.stages[-1]:
+            self._cut_off(plan, plan.stages.index(peer) + 1, report.link_failure.error)
 
     async def run(self) -> None:
-        while True:
-            await self._changed.wait()
-            self._changed.clear()
-            if self._plan is None:
-                self._make_plan()
-            if self._plan and self.pipeline is None and not self._loading(self._plan):
-                self._start_pipeline(self._plan)
-            self._publish()
+        await run_together(self._follow_changes(), self._keep_watch())
+
+    def close(self) -> None:
+        self._end_epoch("the scheduler gave up the lead", planned=True)
+        for peer in self._peers:
+            peer.expelled.set()
+        self._peers.clear()
 
     def unavailable(self) -> str:
         """Why the pipeline takes no sequences, or "" if it does."""
@@ -115,22 +123,23 @@ class Coordinator:
             return ""
         cause = f"{self._last_failure}; " if self._last_failure else ""
         if self._plan:
-            return f"{cause}waiting for stage {', '.join(map(str, self._loading(self._plan)))} to load"
-        joined = sum(peer.status.role == pb.ROLE_LLM_STAGE for peer in self._peers)
-        return f"{cause}{joined} of {self._num_stages} stages have joined"
+            return f"{cause}waiting for stage {', '.join(map(str, self._plan.loading() or [0]))} to get ready"
+        return f"{cause}{sum(peer.is_stage for peer in self._peers)} of {self._num_stages} stages have joined"
 
     def describe(self) -> pb.Mesh:
         stages = self._plan.stages if self._plan else []
-        peers = stages + [peer for peer in self._peers if peer not in stages]
-        members = [self._own_status, *(peer.status for peer in peers)]
+        members = [self._own_status, *(peer.status for peer in stages + [p for p in self._peers if p not in stages])]
+        load_time = max(member.stage.load_seconds for member in members)
         return pb.Mesh(
-            epoch=self._epoch,
+            epoch=self.epoch,
             unavailable=self.unavailable() or self._missing_service(),
             model=self.model,
             members=sorted(members, key=lambda member: _REQUEST_ORDER.index(member.role)),
             load=self.load(),
-            store=self._store_name,
+            store=self._store,
             steps_in_flight=self.pipeline.core.limits.steps_in_flight if self.pipeline else 0,
+            recovery_timeout_s=self._settings.recovery_timeout
+            or max(LEAST_RECOVERY_TIMEOUT_S, LOADS_PER_RECOVERY_TIMEOUT * load_time),
         )
 
     def load(self) -> pb.Load:
@@ -142,59 +151,74 @@ class Coordinator:
             load.num_pinned_images = len(core.pins)
         return load
 
+    async def _follow_changes(self) -> None:
+        while True:
+            await self._changed.wait()
+            self._changed.clear()
+            self._drain()
+            try:
+                if self._plan is None:
+                    self._make_plan()
+                if self._plan and self._pipeline is None and not self._plan.loading():
+                    self._start_pipeline(self._plan)
+            except NoRoomError as error:
+                if self._served_plan is None:
+                    raise
+                self._last_failure = str(error)  # a larger stage may yet join
+            self._publish()
+
+    async def _keep_watch(self) -> None:
+        timeout = self._settings.failure_timeout
+        while True:
+            await asyncio.sleep(timeout / BEATS_PER_TIMEOUT)
+            for peer in self._watchdog.silent(self._peers):
+                self.leave(peer, f"was silent for {timeout:g} s")
+            if self._plan and self.pipeline:
+                statuses = [peer.status.stage for peer in self._plan.stages]
+                if (index := self._watchdog.cut_off(statuses, self.pipeline.core.last_step)) is not None:
+                    self._cut_off(self._plan, index, f"no step has reached it for {timeout:g} s")
+
     def _missing_service(self) -> str:
         serving = {peer.status.role for peer in self._peers if peer.status.state == pb.STATE_SERVING}
-        for role, needed in (
-            (pb.ROLE_TOKENIZER, self.model.takes_text),
-            (pb.ROLE_VISION_ENCODER, self.model.takes_images),
-        ):
-            if needed and role not in serving:
-                return f"no {role_name(role)} is serving"
-        return ""
+        needs = {pb.ROLE_TOKENIZER: self.model.takes_text, pb.ROLE_VISION_ENCODER: self.model.takes_images}
+        return next((f"no {role_name(role)} is serving" for role in needs if needs[role] and role not in serving), "")
+
+    def _drain(self) -> None:
+        """A draining stage serves on while a standby loads its layers. Then, or with no standby, the epoch ends."""
+        plan = self._plan
+        if plan and (leaving := next((peer for peer in plan.stages if peer.is_draining), None)):
+            index = plan.stages.index(leaving)
+            assignment = plan.assignment(index)
+            standbys = [p for p in self._peers if p.is_stage and not p.is_draining and p not in plan.stages]
+            standbys = [peer for peer in standbys if plan.has_room(peer, index)] if self.pipeline else []
+            if not standbys or any(peer.status.stage.preloaded == assignment.layers for peer in standbys):
+                self._end_epoch(f"{plan.name(leaving)} is draining", planned=True)
+            elif self._successor not in standbys:
+                self._successor = standbys[0]
+                self._successor.send(pb.Directive(preload=assignment))
+        for peer in self._peers:
+            if peer.is_stage and peer.is_draining and not (self._plan and peer in self._plan.stages):
+                peer.send(pb.Directive(dismissal=pb.Dismissal()))
 
     def _make_plan(self) -> None:
         stages = choose_stages(self._peers, self._num_stages)
         if stages is None:
             return
-        layers, workload = plan_layers(self._spec, [peer.status.stage.capacity for peer in stages], self._settings)
-        self._epoch = 1 + max(self._epoch, *(peer.status.stage.epoch for peer in self._peers))
-        self._plan = Plan(self._epoch, stages, layers)
-        max_len = self._settings.max_model_len or self._spec.max_positions
-        for index, peer in enumerate(stages):
-            assignment = pb.Assignment(
-                epoch=self._epoch,
-                index=index,
-                layers=pb.LayerRange(first=layers[index].start, end=layers[index].stop),
-                next_address=stages[index + 1].status.address if index + 1 < len(stages) else "",
-                block_size=BLOCK_SIZE,
-                wire_dtype=_WIRE_DTYPES[self._settings.dtype],
-                max_model_len=max_len,
-                max_num_blocks=max_pool_blocks(self._spec, self._settings),
-                workload=workload,
-            )
-            peer.send(pb.Directive(assignment=assignment))
+        epoch = 1 + max(self.epoch, *(peer.status.stage.epoch for peer in self._peers))
+        self._plan = plan = Plan.make(epoch, stages, self._spec, self._settings, self._served_plan)
+        self.epoch = epoch
         for peer in self._peers:
-            if peer.status.role == pb.ROLE_LLM_STAGE and peer not in stages:
-                peer.send(pb.Directive(assignment=pb.Assignment(epoch=self._epoch)))
-        log.info("epoch %d: layers %s", self._epoch, ", ".join(f"{r.start}:{r.stop}" for r in layers))
-
-    @staticmethod
-    def _loading(plan: Plan) -> list[int]:
-        return [
-            index
-            for index, peer in enumerate(plan.stages)
-            if (peer.status.state, peer.status.stage.epoch) != (pb.STATE_SERVING, plan.epoch)
-        ]
+            if peer.is_stage:
+                assignment = plan.assignment(stages.index(peer)) if peer in stages else pb.Assignment(epoch=epoch)
+                peer.send(pb.Directive(assignment=assignment))
+        log.info("epoch %d: layers %s", epoch, ", ".join(f"{r.start}:{r.stop}" for r in plan.layers))
 
     def _start_pipeline(self, plan: Plan) -> None:
         settings, statuses = self._settings, [peer.status.stage for peer in plan.stages]
         num_blocks = min(status.num_blocks for status in statuses)
         room = num_blocks * BLOCK_SIZE
         if settings.max_model_len and settings.max_model_len > room:
-            raise VlmeshError(
-                f"--max-model-len {settings.max_model_len} does not fit: the KV cache holds {room} tokens; "
-                "lower it or raise --kv-cache-memory"
-            )
+            raise NoRoomError(f"--max-model-len {settings.max_model_len} does not fit: the KV pool holds {room} tokens")
         self.model.max_model_len = settings.max_model_len or min(self._spec.max_positions, room)
         limits = Limits(
             num_blocks,
@@ -205,13 +229,14 @@ class Coordinator:
             MAX_IMAGE_ROWS,
             settings.enable_prefix_caching,
         )
-        self.pipeline = Pipeline(
-            plan.epoch,
-            Core(limits, self._counters),
+        self._pipeline = Pipeline(
+            Core(limits, plan.epoch, self._counters),
             plan.stages[0],
-            lambda error: self._end_epoch(f"stage 0 is cut off: the scheduler {error}"),
+            settings.failure_timeout,
+            on_connect=self._changed.set,
+            on_failure=lambda error: self._cut_off(plan, 0, error),
         )
-        self._last_failure = ""
+        self._served_plan, self._watchdog = plan, Watchdog()
         log.info(
             "serving: context %d tokens (the model's limit is %d), KV cache %d tokens, %d step(s) in flight",
             self.model.max_model_len,
@@ -220,34 +245,32 @@ class Coordinator:
             limits.steps_in_flight,
         )
 
-    def _end_epoch(self, reason: str) -> None:
-        log.warning("epoch %d ends: %s", self._epoch, reason)
-        if self.pipeline:
-            self.pipeline.close(reason)
-        self._plan, self.pipeline, self._last_failure = None, None, reason
+    def _cut_off(self, plan: Plan, index: int, error: str) -> None:
+        plan.stages[index].last_blamed = plan.epoch
+        self._end_epoch(f"{plan.name(plan.stages[index])} is cut off: {error}")
+
+    def _end_epoch(self, reason: str, planned: bool = False) -> None:
+        if self._plan:
+            log.log(logging.INFO if planned else logging.WARNING, "epoch %d ends: %s", self.epoch, reason)
+        if self._pipeline:
+            self._pipeline.close(reason, planned)
+        self._plan, self._pipeline, self._successor, self._last_failure = None, None, None, reason
         self._changed.set()
 
     def _publish(self) -> None:
+        if self.pipeline:
+            self._last_failure = ""
         mesh = self.describe()
         for peer in self._peers:
             if peer.status.role == pb.ROLE_GATEWAY:
                 peer.send(pb.Directive(mesh=mesh))
         members = {
-            member.incarnation: {
-                "role": role_name(member.role),
-                "state": state_name(member.state),
-                "address": member.address,
-                "pid": member.pid,
-            }
-            for member in mesh.members
+            m.incarnation: {"role": role_name(m.role), "state": state_name(m.state), "address": m.address, "pid": m.pid}
+            for m in mesh.members
         }
-        self.writer.put(Snapshot(self._epoch, members, self._stored_plan()))
+        self.snapshot = Snapshot(self.epoch, members, self._plan.stored(self.model) if self._plan else None)
 
-    def _stored_plan(self) -> dict[str, Any] | None:
-        if self._plan is None:
-            return None
-        stages = [
-            {"incarnation": peer.status.incarnation, "layers": [layers.start, layers.stop]}
-            for peer, layers in zip(self._plan.stages, self._plan.layers, strict=True)
-        ]
-        return {"model": self.model.name, "revision": self.model.revision, "block_size": BLOCK_SIZE, "stages": stages}
+
+def _milestones(status: pb.Member) -> tuple[object, ...]:
+    """What of a status can change the plan. The rest changes with every step."""
+    return status.state, status.stage.epoch, status.stage.preloaded

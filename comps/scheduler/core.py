@@ -77,15 +77,16 @@ class Counters:
 class Core:
     """After any event, call `schedule` and carry out its orders in sequence."""
 
-    def __init__(self, limits: Limits, counters: Counters | None = None) -> None:
+    def __init__(self, limits: Limits, epoch: int = 1, counters: Counters | None = None) -> None:
         self.limits = limits
+        self.epoch = epoch
         self.counters = counters or Counters()
         self.pool = BlockPool(limits.num_blocks, limits.block_size, limits.prefix_caching)
         self.pins = ImagePins(limits.max_image_rows)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.in_flight: deque[Step] = deque()
-        self._last_step = 0
+        self.last_step = 0
 
     def add(self, sequence: Sequence) -> None:
         """The sequence must fit the pool at its full length, less its last token, which is never computed."""
@@ -98,8 +99,8 @@ class Core:
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
 
-    def image_fetched(self, ticket: int, error: str = "") -> list[Output]:
-        key = self.pins.settle(ticket, succeeded=not error)
+    def image_fetched(self, epoch: int, ticket: int, error: str = "") -> list[Output]:
+        key = self.pins.settle(ticket, succeeded=not error) if epoch == self.epoch else None
         if key is None or not error:
             return []
         self.pins.forget(key)
@@ -110,9 +111,9 @@ class Core:
         ]
         return self._end(affected, Finish.IMAGE_LOST, error)
 
-    def step_finished(self, number: int, token_ids: list[int], error: str = "") -> list[Output]:
-        """Results come in order; any other is a repeat and is dropped."""
-        if not self.in_flight or self.in_flight[0].number != number:
+    def step_finished(self, epoch: int, number: int, token_ids: list[int], error: str = "") -> list[Output]:
+        """Results come in order; any other is stale or a repeat, and is dropped."""
+        if epoch != self.epoch or not self.in_flight or self.in_flight[0].number != number:
             return []
         step = self.in_flight.popleft()
         if not error and len(token_ids) != (expected := sum(chunk.samples for chunk in step.chunks)):
@@ -129,13 +130,16 @@ class Core:
                     outputs.append(self._accept(chunk.sequence, token_id))
         return outputs
 
+    def in_pipeline(self) -> set[Sequence]:
+        return {chunk.sequence for step in self.in_flight for chunk in step.chunks}
+
     def schedule(self) -> list[Step | Prefetch | Release]:
         orders: list[Step | Prefetch | Release] = []
         self._admit()
         while len(self.in_flight) < self.limits.steps_in_flight and (chunks := self._next_chunks()):
-            self._last_step += 1
+            self.last_step += 1
             self.counters.steps += 1
-            self.in_flight.append(Step(self._last_step, chunks))
+            self.in_flight.append(Step(self.last_step, chunks))
             orders.append(self.in_flight[-1])
         in_use = (piece.key for step in self.in_flight for chunk in step.chunks for piece in chunk.images)
         needed = (image for sequence in self.running for image in sequence.images if image.end > sequence.num_scheduled)
@@ -157,6 +161,11 @@ class Core:
     def _next_chunks(self) -> list[Chunk]:
         """Decoding sequences first, so that a long prompt never stalls a stream; prompts fill what is left."""
         budget = self.limits.max_num_batched_tokens
+        if any(sequence.isolated for sequence in self.in_pipeline()):
+            return []
+        for sequence in self.running:
+            if sequence.isolated and (end := self._reach(sequence, budget)) > sequence.num_scheduled:
+                return [] if self.in_flight else [self._cut(sequence, end)]
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         share = min(-(-len(decoding) // self.limits.steps_in_flight), budget)
         chunks: list[Chunk] = []
@@ -205,6 +214,7 @@ class Core:
 
     def _accept(self, sequence: Sequence, token_id: int) -> Output:
         sequence.tokens.append(token_id)
+        sequence.isolated = False
         if token_id in sequence.stop_token_ids:
             finish = Finish.STOP
         elif sequence.num_output_tokens >= sequence.max_tokens:

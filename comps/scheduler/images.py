@@ -37,11 +37,15 @@ class ImagePins:
         return key in self._ready
 
     def settle(self, ticket: int, succeeded: bool) -> str | None:
-        """Notes how a prefetch ended. Returns its key, or None if the image has been released since."""
-        key = next((key for key, prefetch in self._pinned.items() if prefetch.ticket == ticket), None)
+        """Notes how a prefetch ended. Returns its key, or None if that was settled or released before."""
+        pending = (key for key, prefetch in self._pinned.items() if prefetch.ticket == ticket)
+        key = next((key for key in pending if key not in self._ready), None)
         if key is not None and succeeded:
             self._ready.add(key)
         return key
+
+    def pending_from(self, encoder: str) -> list[Prefetch]:
+        return [p for key, p in self._pinned.items() if key not in self._ready and p.image.encoder == encoder]
 
     def forget(self, key: str) -> None:
         """For an image that stage 0 failed to fetch, and so does not hold."""

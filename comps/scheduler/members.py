@@ -13,19 +13,40 @@ class Peer:
 
     status: pb.Member
     directives: asyncio.Queue[pb.Directive] = field(default_factory=asyncio.Queue)
+    expelled: asyncio.Event = field(default_factory=asyncio.Event)
+    """Ends the call. The service may join again."""
+
+    silent_ticks: int = 0
+    last_blamed: int = 0
+    """The latest epoch that ended because this stage could not be reached."""
 
     def send(self, directive: pb.Directive) -> None:
         self.directives.put_nowait(directive)
+
+    @property
+    def is_stage(self) -> bool:
+        return self.status.role == pb.ROLE_LLM_STAGE
+
+    @property
+    def is_draining(self) -> bool:
+        return self.status.state == pb.STATE_DRAINING
 
     def __str__(self) -> str:
         return f"{role_name(self.status.role)} at {self.status.address}"
 
 
 def choose_stages(peers: list[Peer], num_stages: int) -> list[Peer] | None:
-    """Fills the pipeline, giving a stage the place that it had or asked for. None if there are too few."""
-    free = [peer for peer in peers if peer.status.role == pb.ROLE_LLM_STAGE and peer.status.state != pb.STATE_DRAINING]
+    """Fills the pipeline, giving a stage the place that it had or asked for. None if there are too few.
+
+    Spares wait until there has been a plan. A stage that was blamed is taken only if no other is left.
+    """
+    free = [peer for peer in peers if peer.is_stage and not peer.is_draining]
+    if not any(peer.status.stage.epoch for peer in free):
+        free = [peer for peer in free if not peer.status.stage.spare]
     if len(free) < num_stages:
         return None
+    free.sort(key=lambda peer: peer.last_blamed)
+    free = [peer for peer in free if peer.last_blamed <= free[num_stages - 1].last_blamed]
     places: dict[int, Peer] = {}
     for peer in sorted(free, key=lambda peer: -peer.status.stage.epoch):
         stage = peer.status.stage

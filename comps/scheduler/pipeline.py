@@ -33,12 +33,25 @@ Outbox = asyncio.Queue[scheduler_pb2.GenerateResponse | Failure]
 
 
 class Pipeline:
-    def __init__(self, epoch: int, core: Core, first_stage: Peer, on_failure: Callable[[str], None]) -> None:
+    def __init__(
+        self,
+        core: Core,
+        first_stage: Peer,
+        link_timeout_s: float,
+        on_connect: Callable[[], None],
+        on_failure: Callable[[str], None],
+    ) -> None:
         self.core = core
-        self._epoch = epoch
+        self.is_connected = False
+        self._epoch = core.epoch
         self._first_stage = first_stage
-        self._link = StageLink(first_stage.status.address, on_failure)
+        self._link = StageLink(first_stage.status.address, link_timeout_s, on_failure)
         self._outboxes: dict[Sequence, Outbox] = {}
+        self._connecting = asyncio.create_task(self._connect(on_connect))
+
+    async def _connect(self, on_connect: Callable[[], None]) -> None:
+        self.is_connected = await self._link.connected()
+        on_connect()
 
     def submit(self, sequence: Sequence) -> Outbox:
         outbox = self._outboxes[sequence] = Outbox()
@@ -52,18 +65,29 @@ class Pipeline:
             self._advance([])
 
     def on_result(self, result: stage_pb2.StepResult) -> None:
-        if result.epoch == self._epoch:
-            self._advance(self.core.step_finished(result.number, list(result.token_ids), result.error))
+        self._advance(self.core.step_finished(result.epoch, result.number, list(result.token_ids), result.error))
 
     def on_prefetched(self, result: pb.PrefetchResult) -> None:
-        if result.epoch == self._epoch:
-            self._advance(self.core.image_fetched(result.ticket, result.error))
+        self._advance(self.core.image_fetched(result.epoch, result.ticket, result.error))
 
-    def close(self, reason: str) -> None:
+    def on_encoder_lost(self, address: str, reason: str) -> None:
+        """Stage 0 would wait long for an encoder that is frozen."""
+        for prefetch in self.core.pins.pending_from(address):
+            if prefetch in self.core.pins.pending_from(address):
+                self._release(prefetch.image.key)
+                self._advance(self.core.image_fetched(self._epoch, prefetch.ticket, reason))
+
+    def close(self, reason: str, planned: bool) -> None:
+        """Gateways hold each sequence's tokens and submit it again, to this scheduler or to the next."""
         self._link.close()
-        for outbox in self._outboxes.values():
-            outbox.put_nowait(Failure(grpc.StatusCode.UNAVAILABLE, reason))
+        suspects = set() if planned else self.core.in_pipeline()
+        for sequence, outbox in self._outboxes.items():
+            code = grpc.StatusCode.ABORTED if sequence in suspects else grpc.StatusCode.UNAVAILABLE
+            outbox.put_nowait(Failure(code, reason))
         self._outboxes.clear()
+
+    def _release(self, key: str) -> None:
+        self._first_stage.send(pb.Directive(release=pb.Release(epoch=self._epoch, key=key)))
 
     def _advance(self, outputs: list[Output]) -> None:
         # The next step leaves first, so that the stages work while tokens travel to their users.
@@ -81,7 +105,7 @@ class Pipeline:
                 )
                 self._first_stage.send(pb.Directive(prefetch=prefetch))
             else:
-                self._first_stage.send(pb.Directive(release=pb.Release(epoch=self._epoch, key=order.key)))
+                self._release(order.key)
         for output in outputs:
             outbox = self._outboxes.pop(output.sequence) if output.finish else self._outboxes[output.sequence]
             outbox.put_nowait(_response(output))
@@ -107,7 +131,7 @@ class Pipeline:
 
 def _response(output: Output) -> scheduler_pb2.GenerateResponse | Failure:
     if output.finish is Finish.ERROR:
-        return Failure(grpc.StatusCode.INTERNAL, output.detail)
+        return Failure(grpc.StatusCode.ABORTED, output.detail)
     token_ids = [] if output.token_id is None else [output.token_id]
     return scheduler_pb2.GenerateResponse(
         index=output.sequence.num_output_tokens - len(token_ids),

@@ -33,6 +33,7 @@ def to_sequence(sequence_id: int, request: GenerateRequest, model: Model) -> Seq
         frozenset(request.stop_token_ids),
         _images(request),
         sampling,
+        request.isolated,
     )
 
 

@@ -55,6 +55,9 @@ class Sequence:
     sampling: Any = None
     """Passed through to the stages."""
 
+    isolated: bool = False
+    """Until it yields a token it has the pipeline to itself, so that a failure can only be its own."""
+
     blocks: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
     num_scheduled: int = 0

@@ -38,6 +38,12 @@ class SchedulerOptions(Settings):
     )
     enable_prefix_caching: bool = Field(True, description="Reuse the keys and values of prompts seen before.")
     skip_tokenizer_init: bool = Field(False, description="Run without a tokenizer: token ids in, token ids out.")
+    failure_timeout: float = Field(
+        8, ge=1, description="Seconds of silence after which a service counts as lost. A slow step is not silence."
+    )
+    recovery_timeout: float | None = Field(
+        None, gt=0, description="Seconds that requests wait for a lost part. Default: 5 load times, at least 120."
+    )
     redis_url: Annotated[str, AfterValidator(_check_redis_url)] | None = Field(
         None, description="The Redis that stores members and plan."
     )

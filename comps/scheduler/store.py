@@ -1,9 +1,8 @@
-"""Where the epoch, the members and the plan are kept. No token ever waits on it."""
+"""Where the lease, the epoch, the members and the plan are kept. No token ever waits on it."""
 
-import asyncio
 import json
-import logging
-from dataclasses import dataclass, field
+import time
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 from urllib.parse import urlsplit
 
@@ -14,11 +13,8 @@ from redis.backoff import NoBackoff
 
 from ..common.errors import VlmeshError
 
-log = logging.getLogger(__name__)
-
 FORMAT_VERSION = 1
 TIMEOUT_S = 2.0
-REFRESH_S = 5.0
 
 
 @dataclass(frozen=True)
@@ -28,6 +24,14 @@ class Snapshot:
     """By incarnation."""
 
     plan: dict[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Lease:
+    holder: str
+    """Empty if nobody has it."""
+
+    epoch: int
 
 
 class StoreUnavailableError(Exception):
@@ -40,8 +44,16 @@ class Store(Protocol):
 
     async def load(self) -> Snapshot: ...
 
-    async def save(self, snapshot: Snapshot) -> None:
-        """Replaces all that is stored, unless that has a higher epoch."""
+    async def claim(self, holder: str, seconds: float, least_epoch: int, may_start_afresh: bool = True) -> Lease:
+        """Renews the lease, or takes it if it is free, which raises the epoch above the stored one and `least_epoch`.
+
+        Without `may_start_afresh`, a store that holds nothing at all is left as it is.
+        """
+
+    async def release(self, holder: str) -> None: ...
+
+    async def save(self, snapshot: Snapshot, holder: str = "") -> None:
+        """Fenced: ignored if another has the lease. The stored epoch never goes down."""
 
 
 class MemoryStore:
@@ -49,21 +61,52 @@ class MemoryStore:
 
     def __init__(self) -> None:
         self._snapshot = Snapshot()
+        self._lease = ("", 0.0)
+
+    @property
+    def _holder(self) -> str:
+        return self._lease[0] if time.monotonic() < self._lease[1] else ""
 
     async def load(self) -> Snapshot:
         return self._snapshot
 
-    async def save(self, snapshot: Snapshot) -> None:
-        if snapshot.epoch >= self._snapshot.epoch:
-            self._snapshot = snapshot
+    async def claim(self, holder: str, seconds: float, least_epoch: int, may_start_afresh: bool = True) -> Lease:
+        if not self._holder and (may_start_afresh or self._snapshot.epoch):
+            self._snapshot = replace(self._snapshot, epoch=max(self._snapshot.epoch, least_epoch) + 1)
+            self._lease = (holder, float("inf"))
+        if self._holder == holder:
+            self._lease = (holder, time.monotonic() + seconds)
+        return Lease(self._holder, self._snapshot.epoch)
+
+    async def release(self, holder: str) -> None:
+        if self._holder == holder:
+            self._lease = ("", 0.0)
+
+    async def save(self, snapshot: Snapshot, holder: str = "") -> None:
+        if self._holder in ("", holder) and (self._holder or snapshot.epoch >= self._snapshot.epoch):
+            self._snapshot = replace(snapshot, epoch=max(snapshot.epoch, self._snapshot.epoch))
 
 
 class RedisStore:
-    """One hash per mesh, with the fields `version`, `epoch`, `members` and `plan`; the last two are JSON."""
+    """A hash with the fields `version`, `epoch`, `members` and `plan`, and beside it a lease that expires."""
 
-    _SAVE = """
-    if tonumber(redis.call('HGET', KEYS[1], 'epoch') or '0') <= tonumber(ARGV[2]) then
-        redis.call('HSET', KEYS[1], 'version', ARGV[1], 'epoch', ARGV[2], 'members', ARGV[3], 'plan', ARGV[4])
+    _READ = """
+    local holder = redis.call('GET', KEYS[2]) or ''
+    local epoch = tonumber(redis.call('HGET', KEYS[1], 'epoch') or '0')
+    """
+    _CLAIM = f"""{_READ}
+    if holder == '' and (ARGV[4] == '1' or epoch > 0) then
+        holder, epoch = ARGV[1], math.max(epoch, tonumber(ARGV[3])) + 1
+        redis.call('HSET', KEYS[1], 'version', {FORMAT_VERSION}, 'epoch', epoch)
+    end
+    if holder == ARGV[1] then redis.call('SET', KEYS[2], holder, 'PX', ARGV[2]) end
+    return {{holder, epoch}}
+    """
+    _RELEASE = f"{_READ} if holder == ARGV[1] then redis.call('DEL', KEYS[2]) end"
+    _SAVE = f"""{_READ}
+    if (holder ~= '' and holder == ARGV[1]) or (holder == '' and tonumber(ARGV[2]) >= epoch) then
+        epoch = math.max(epoch, tonumber(ARGV[2]))
+        redis.call('HSET', KEYS[1], 'version', {FORMAT_VERSION}, 'epoch', epoch, 'members', ARGV[3], 'plan', ARGV[4])
     end
     """
 
@@ -80,7 +123,8 @@ class RedisStore:
         except ValueError:
             raise VlmeshError("--redis-url is not a valid URL") from None
         self.name = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-        self._key = f"vlmesh:{mesh_name}:state"
+        self._key, self._lease_key = f"vlmesh:{mesh_name}:state", f"vlmesh:{mesh_name}:lease"
+        self._format_checked = False
 
     async def load(self) -> Snapshot:
         try:
@@ -94,43 +138,24 @@ class RedisStore:
                 f"{self._key} in {self.name} has format {fields.get('version')}, and this release reads "
                 f"{FORMAT_VERSION}; upgrade, or choose another --mesh-name"
             )
-        return Snapshot(int(fields["epoch"]), json.loads(fields["members"]), json.loads(fields["plan"]))
+        return Snapshot(
+            int(fields["epoch"]), json.loads(fields.get("members", "{}")), json.loads(fields.get("plan", "null"))
+        )
 
-    async def save(self, snapshot: Snapshot) -> None:
-        values = (FORMAT_VERSION, snapshot.epoch, json.dumps(snapshot.members), json.dumps(snapshot.plan))
+    async def claim(self, holder: str, seconds: float, least_epoch: int, may_start_afresh: bool = True) -> Lease:
+        if not self._format_checked:
+            await self.load()
+            self._format_checked = True
+        return Lease(*await self._run(self._CLAIM, holder, int(1000 * seconds), least_epoch, int(may_start_afresh)))
+
+    async def release(self, holder: str) -> None:
+        await self._run(self._RELEASE, holder)
+
+    async def save(self, snapshot: Snapshot, holder: str = "") -> None:
+        await self._run(self._SAVE, holder, snapshot.epoch, json.dumps(snapshot.members), json.dumps(snapshot.plan))
+
+    async def _run(self, script: str, *arguments: str | int) -> Any:
         try:
-            await self._redis.eval(self._SAVE, 1, self._key, *values)
+            return await self._redis.eval(script, 2, self._key, self._lease_key, *arguments)
         except (RedisError, OSError) as error:
             raise StoreUnavailableError(str(error)) from None
-
-
-class StoreWriter:
-    """Saves the newest snapshot in the background, and again now and then in case the store was emptied."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._snapshot: Snapshot | None = None
-        self._changed = asyncio.Event()
-
-    def put(self, snapshot: Snapshot) -> None:
-        self._snapshot = snapshot
-        self._changed.set()
-
-    async def run(self) -> None:
-        reachable = True
-        while True:
-            timer = asyncio.get_running_loop().call_later(REFRESH_S, self._changed.set)
-            await self._changed.wait()
-            timer.cancel()
-            self._changed.clear()
-            if self._snapshot is None:
-                continue
-            try:
-                await self._store.save(self._snapshot)
-                if not reachable:
-                    log.info("%s is back", self._store.name)
-                reachable = True
-            except StoreUnavailableError as error:
-                if reachable:
-                    log.warning("cannot write to %s; serving goes on: %s", self._store.name, error)
-                reachable = False

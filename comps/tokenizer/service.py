@@ -8,9 +8,8 @@ from typing import TypeVar
 from prometheus_client import Histogram
 
 from ..common import rpc
-from ..common.member import MeshClient
 from ..common.monitor import LATENCY_BUCKETS
-from ..common.service import Endpoint
+from ..common.service import Endpoint, serve_calls
 from ..models import open_model
 from ..v1 import membership_pb2, tokenizer_pb2_grpc
 from ..v1 import tokenizer_pb2 as pb
@@ -56,5 +55,6 @@ async def run(settings: TokenizerSettings) -> None:
     endpoint.member.model_revision = checkpoint.revision
     prompts = await asyncio.to_thread(Prompts, checkpoint, model, settings.chat_template)
     tokenizer_pb2_grpc.add_TokenizerServicer_to_server(TokenizerService(prompts), endpoint.server)
-    await endpoint.start(membership_pb2.STATE_SERVING)
-    await MeshClient(settings.scheduler, endpoint.member).run()
+    await serve_calls(
+        endpoint, settings.scheduler, settings.drain_timeout, lambda: endpoint.server.stop(settings.drain_timeout)
+    )

@@ -37,6 +37,20 @@ STATE_SERVING: State
 STATE_STANDBY: State
 STATE_DRAINING: State
 
+class WatchRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Pulse(_message.Message):
+    __slots__ = ("term", "incarnation", "failure_timeout_s")
+    TERM_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    FAILURE_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
+    term: int
+    incarnation: str
+    failure_timeout_s: float
+    def __init__(self, term: _Optional[int] = ..., incarnation: _Optional[str] = ..., failure_timeout_s: _Optional[float] = ...) -> None: ...
+
 class Member(_message.Message):
     __slots__ = ("incarnation", "role", "state", "address", "metrics_address", "pid", "version", "model_revision", "stage")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
@@ -100,7 +114,7 @@ class Workload(_message.Message):
     def __init__(self, max_step_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., context: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
-    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images")
+    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images", "spare", "preloaded", "load_seconds")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -117,6 +131,9 @@ class StageStatus(_message.Message):
     LAST_STEP_FINISHED_FIELD_NUMBER: _ClassVar[int]
     BUSY_SECONDS_FIELD_NUMBER: _ClassVar[int]
     NUM_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    SPARE_FIELD_NUMBER: _ClassVar[int]
+    PRELOADED_FIELD_NUMBER: _ClassVar[int]
+    LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     backend: str
     capacity: Capacity
     devices: _containers.RepeatedScalarFieldContainer[str]
@@ -133,7 +150,10 @@ class StageStatus(_message.Message):
     last_step_finished: int
     busy_seconds: float
     num_images: int
-    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ...) -> None: ...
+    spare: bool
+    preloaded: LayerRange
+    load_seconds: float
+    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ..., spare: _Optional[bool] = ..., preloaded: _Optional[_Union[LayerRange, _Mapping]] = ..., load_seconds: _Optional[float] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("status", "result", "prefetched", "link_failure")
@@ -166,16 +186,24 @@ class LinkFailure(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("mesh", "assignment", "prefetch", "release")
+    __slots__ = ("mesh", "assignment", "prefetch", "release", "preload", "dismissal")
     MESH_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
+    PRELOAD_FIELD_NUMBER: _ClassVar[int]
+    DISMISSAL_FIELD_NUMBER: _ClassVar[int]
     mesh: Mesh
     assignment: Assignment
     prefetch: Prefetch
     release: Release
-    def __init__(self, mesh: _Optional[_Union[Mesh, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., prefetch: _Optional[_Union[Prefetch, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ...) -> None: ...
+    preload: Assignment
+    dismissal: Dismissal
+    def __init__(self, mesh: _Optional[_Union[Mesh, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., prefetch: _Optional[_Union[Prefetch, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., preload: _Optional[_Union[Assignment, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
+
+class Dismissal(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
 
 class Assignment(_message.Message):
     __slots__ = ("epoch", "index", "layers", "next_address", "block_size", "wire_dtype", "max_model_len", "max_num_blocks", "workload")
@@ -226,7 +254,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Mesh(_message.Message):
-    __slots__ = ("epoch", "unavailable", "model", "members", "load", "store", "steps_in_flight")
+    __slots__ = ("epoch", "unavailable", "model", "members", "load", "store", "steps_in_flight", "recovery_timeout_s")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -234,6 +262,7 @@ class Mesh(_message.Message):
     LOAD_FIELD_NUMBER: _ClassVar[int]
     STORE_FIELD_NUMBER: _ClassVar[int]
     STEPS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
+    RECOVERY_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     unavailable: str
     model: Model
@@ -241,7 +270,8 @@ class Mesh(_message.Message):
     load: Load
     store: str
     steps_in_flight: int
-    def __init__(self, epoch: _Optional[int] = ..., unavailable: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., store: _Optional[str] = ..., steps_in_flight: _Optional[int] = ...) -> None: ...
+    recovery_timeout_s: float
+    def __init__(self, epoch: _Optional[int] = ..., unavailable: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., store: _Optional[str] = ..., steps_in_flight: _Optional[int] = ..., recovery_timeout_s: _Optional[float] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "revision", "max_model_len", "vocab_size", "stop_token_ids", "takes_images", "takes_text")

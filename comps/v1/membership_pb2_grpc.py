@@ -38,6 +38,11 @@ class MembershipStub:
         Args:
             channel: A grpc.Channel.
         """
+        self.Watch = channel.unary_stream(
+                '/vlmesh.v1.Membership/Watch',
+                request_serializer=vlmesh_dot_v1_dot_membership__pb2.WatchRequest.SerializeToString,
+                response_deserializer=vlmesh_dot_v1_dot_membership__pb2.Pulse.FromString,
+                _registered_method=True)
         self.Join = channel.stream_stream(
                 '/vlmesh.v1.Membership/Join',
                 request_serializer=vlmesh_dot_v1_dot_membership__pb2.Report.SerializeToString,
@@ -57,9 +62,19 @@ class MembershipServicer:
     A call without it ends with UNAUTHENTICATED. Only gRPC's health service is open to all.
     """
 
+    def Watch(self, request, context):
+        """The scheduler's heartbeat: a pulse at once, on every change, and four times per failure timeout. A service
+        watches every scheduler that it knows, and joins the one with the highest term that is not silent.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Join(self, request_iterator, context):
         """A service is a member for as long as this call is open. Its first report is a status, and it sends
-        another on every change and about once a second. When the call breaks, it calls again.
+        another on every change and four times per failure timeout. A member that is silent for that timeout
+        is expelled. When the call breaks, the service calls again.
+        UNAVAILABLE: this scheduler does not lead.
         FAILED_PRECONDITION: it cannot be a member, as with another model revision, and should exit.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -76,6 +91,11 @@ class MembershipServicer:
 
 def add_MembershipServicer_to_server(servicer, server):
     rpc_method_handlers = {
+            'Watch': grpc.unary_stream_rpc_method_handler(
+                    servicer.Watch,
+                    request_deserializer=vlmesh_dot_v1_dot_membership__pb2.WatchRequest.FromString,
+                    response_serializer=vlmesh_dot_v1_dot_membership__pb2.Pulse.SerializeToString,
+            ),
             'Join': grpc.stream_stream_rpc_method_handler(
                     servicer.Join,
                     request_deserializer=vlmesh_dot_v1_dot_membership__pb2.Report.FromString,
@@ -100,6 +120,33 @@ class Membership:
     If the mesh has a token, every call to any of its services carries it in the metadata key `vlmesh-token`.
     A call without it ends with UNAUTHENTICATED. Only gRPC's health service is open to all.
     """
+
+    @staticmethod
+    def Watch(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/vlmesh.v1.Membership/Watch',
+            vlmesh_dot_v1_dot_membership__pb2.WatchRequest.SerializeToString,
+            vlmesh_dot_v1_dot_membership__pb2.Pulse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
 
     @staticmethod
     def Join(request_iterator,

@@ -51,8 +51,9 @@ class SchedulerServicer:
         has a finish reason. Cancelling the call frees all that the sequence holds.
         INVALID_ARGUMENT: it cannot run as given. The message is shown to the user.
         RESOURCE_EXHAUSTED: the queue is full.
-        UNAVAILABLE: the pipeline is not serving. The message names the missing part.
-        INTERNAL: a stage failed on a step that held this sequence.
+        UNAVAILABLE: the pipeline is not serving, or its epoch ended. The message names the missing part.
+        ABORTED: a step that held this sequence failed or was lost, so the sequence may be the cause.
+        After either of the last two, submit it again with `output_ids`.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

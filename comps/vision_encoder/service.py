@@ -7,8 +7,7 @@ import grpc
 from ..common import host, rpc
 from ..common.devices import select_gpus
 from ..common.errors import VlmeshError
-from ..common.member import MeshClient
-from ..common.service import Endpoint
+from ..common.service import Endpoint, serve_calls
 from ..common.tensors import to_frames
 from ..models import open_model
 from ..v1 import membership_pb2, vision_encoder_pb2_grpc
@@ -21,7 +20,13 @@ from .towers import load_tower
 class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
     def __init__(self, encoder: Encoder, max_auto_tiles: int | None) -> None:
         self._encoder = encoder
+        self._num_embedding = 0
         self._max_tiles = {pb.DETAIL_AUTO: max_auto_tiles, pb.DETAIL_LOW: 1, pb.DETAIL_HIGH: None}
+
+    async def finish_work(self) -> None:
+        """Waits for the images being encoded. Those that are only held are prepared again elsewhere if needed."""
+        while self._num_embedding:  # noqa: ASYNC110 (once in a process's life)
+            await asyncio.sleep(0.1)
 
     async def Prepare(self, request: pb.PrepareRequest, context: rpc.Context) -> None:
         if request.detail not in self._max_tiles:
@@ -34,11 +39,15 @@ class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
             await asyncio.Future()  # until the caller cancels
 
     async def Embed(self, request: pb.EmbedRequest, context: rpc.Context) -> None:
-        embeddings = await self._encoder.embed(request.key)
-        if embeddings is None:
-            await context.abort(grpc.StatusCode.NOT_FOUND, "it has neither the image nor its embeddings")
-        for frame in to_frames(embeddings):
-            await context.write(frame)
+        self._num_embedding += 1
+        try:
+            embeddings = await self._encoder.embed(request.key)
+            if embeddings is None:
+                await context.abort(grpc.StatusCode.NOT_FOUND, "it has neither the image nor its embeddings")
+            for frame in to_frames(embeddings):
+                await context.write(frame)
+        finally:
+            self._num_embedding -= 1
 
 
 def _load(settings: EncoderSettings) -> tuple[str, EncoderService]:
@@ -60,5 +69,4 @@ async def run(settings: EncoderSettings) -> None:
     endpoint = Endpoint(membership_pb2.ROLE_VISION_ENCODER, settings)
     endpoint.member.model_revision, service = await asyncio.to_thread(_load, settings)
     vision_encoder_pb2_grpc.add_VisionEncoderServicer_to_server(service, endpoint.server)
-    await endpoint.start(membership_pb2.STATE_SERVING)
-    await MeshClient(settings.scheduler, endpoint.member).run()
+    await serve_calls(endpoint, settings.scheduler, settings.drain_timeout, service.finish_work)

@@ -1,6 +1,7 @@
 """Tensor and pipeline parallelism, on one host and on two."""
 
 import contextlib
+import functools
 import json
 import os
 import re
@@ -24,17 +25,26 @@ FLAGS = "--dtype float32 --skip-tokenizer-init --max-num-batched-tokens 24"
 each_golden = pytest.mark.parametrize("golden", GOLDENS, ids=lambda path: path.name)
 
 
+def check_ranks_are_replaced(api):
+    ask = functools.partial(api.complete, [5, 6], temperature=1, seed=1, max_tokens=40)
+    expected = token_ids(ask())
+    for fault, cause in ((psutil.Process.kill, "ended with status"), (psutil.Process.suspend, "was silent")):
+        (rank,) = psutil.Process(api.members("llm-stage")[0]["pid"]).children()
+        fault(rank)
+        assert token_ids(ask()) == expected
+        assert f"rank 1 (pid {rank.pid}) {cause}" in api.process.log
+        assert not running([rank])
+
+
 @each_golden
 @pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (1, 2), (1, 4), (2, 1), (2, 2)])
 def test_the_publishers_tokens_come_out_of_the_mesh(golden, ranks, stages):
-    with serve(golden, f"{FLAGS} --tensor-parallel-size {ranks} --pipeline-parallel-size {stages}", ENV) as api:
+    flags = f"{FLAGS} --tensor-parallel-size {ranks} --pipeline-parallel-size {stages} --failure-timeout 4"
+    with serve(golden, flags, ENV) as api:
         assert [member["devices"] for member in api.members("llm-stage")] == [["cpu"] * ranks] * stages
         check_golden(api, golden)
-        if (ranks, stages) == (2, 1):
-            (rank,) = psutil.Process(api.members("llm-stage")[0]["pid"]).children()
-            rank.kill()
-            assert api.process.popen.wait(60) == 1
-            assert f"rank 1 (pid {rank.pid}) ended" in api.process.log
+        if (ranks, stages, golden) == (2, 1, GOLDENS[0]):
+            check_ranks_are_replaced(api)
     wait_for(lambda: not running(api.children), "all ranks to end")
 
 

@@ -16,6 +16,7 @@ class Cluster(contextlib.ExitStack):
         self.scheduler_port, port = free_port(), free_port()
         self.api = Api(port)
         self._env = {"VLMESH_SCHEDULER": f"127.0.0.1:{self.scheduler_port}", "VLMESH_DTYPE": "float32"}
+        self._env["VLMESH_FAILURE_TIMEOUT"] = "60"  # tests freeze a service to hold requests still
         self.scheduler = None
         self.services = []
         self.stages = []

@@ -76,7 +76,8 @@ class Api:
 
     def __init__(self, port):
         self.url = f"http://127.0.0.1:{port}"
-        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False)
+        limits = httpx.Limits(max_connections=None)
+        self.http = httpx.Client(base_url=self.url, timeout=300, trust_env=False, limits=limits)
         self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="EMPTY", max_retries=0)
 
     def healthy(self):
@@ -102,7 +103,7 @@ class Api:
         assert response.headers["content-type"].startswith("text/event-stream"), response.text
         *events, done, end = response.content.split(b"\n\n")
         assert (done, end) == (b"data: [DONE]", b"")
-        return [json.loads(event.removeprefix(b"data: ")) for event in events]
+        return [json.loads(event.removeprefix(b"data: ")) for event in events if event.startswith(b"data: ")]
 
     def describe(self):
         return self.http.get("/v1/mesh").raise_for_status().json()
@@ -119,6 +120,24 @@ class Api:
         values = [sample.value for family in families for sample in family.samples if sample.name == name]
         assert values, f"{role} has no metric {name}"
         return sum(values)
+
+    def wait_until_whole(self, count):
+        """Until the mesh serves with this many members, none of them loading or draining."""
+
+        def whole():
+            response = self.http.get("/v1/mesh")
+            if not (response.is_success and response.json()["ready"]):
+                return False
+            members = response.json()["members"]
+            alive = all(psutil.pid_exists(member["pid"]) for member in members)
+            return alive and [m["state"] in ("serving", "standby") for m in members] == [True] * count
+
+        wait_for(whole, "the mesh to be whole", timeout=180)
+
+    def redis_process(self):
+        """The one that `serve` started."""
+        children = psutil.Process(self.process.popen.pid).children()
+        return next((child for child in running(children) if child.name().endswith("-server")), None)
 
     def wait_until_idle(self):
         """Nothing may stay behind: no sequence, block or image, in any service."""
@@ -175,11 +194,12 @@ class OpenRequest:
     def events(self):
         self._response = self._response or self._connection.getresponse()
         while (line := self._response.readline()) and line.strip() != b"data: [DONE]":
-            if line.strip():
+            if line.startswith(b"data: "):
                 yield json.loads(line.removeprefix(b"data: "))
 
     def tokens(self):
         for event in self.events():
+            assert "error" not in event, event
             yield from token_ids(event)
 
     def disconnect(self):

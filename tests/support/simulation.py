@@ -1,7 +1,12 @@
-"""Drives the real scheduler core against a model of the stages that notices any misuse of blocks or images."""
+"""Drives the real scheduler core against a model of the stages that notices any misuse of blocks or images.
 
+As a script it runs a range of seeds: `python tests/support/simulation.py FIRST END`.
+"""
+
+import dataclasses
 import random
-from collections import deque
+import sys
+from collections import Counter, deque
 
 from vlmesh.scheduler.core import Core, Finish, Limits, Step
 from vlmesh.scheduler.images import Prefetch
@@ -62,10 +67,11 @@ class Simulation:
         )
         self.core = Core(self.limits)
         self.arrivals = deque(random_sequence(rng, number) for number in range(rng.randint(1, 14)))
-        self.open, self.answers, self.finishes = [], {}, {}
+        self.open, self.answers, self.complete = [], {}, set()
         self.cache, self.held = {}, set()
         self.steps, self.results, self.orders, self.fetched = deque(), deque(), deque(), deque()
-        self.fetching, self.last_result = {}, None
+        self.fetching, self.seen_results, self.seen_fetches = {}, [], []
+        self.failures, self.totals = Counter(), Counter()
 
     def run(self):
         for _ in range(50_000):
@@ -75,18 +81,19 @@ class Simulation:
                 (self.results, self._return_result),
                 (self.orders, self._take_order),
                 (self.fetching, self._finish_fetch),
-                (self.fetched, lambda: self._deliver(self.core.image_fetched(*self.fetched.popleft()))),
+                (self.fetched, self._return_fetch),
             ]
             events = [event for queue, event in queues if queue]
             if not events:
                 return
-            self.rng.choice([self._cancel, self._repeat_result] if self.rng.random() < 0.02 else events)()
+            faults = [self._cancel, self._lose_epoch, self._repeat, self._repeat, self._repeat]
+            self.rng.choice(faults if self.rng.random() < 0.04 else events)()
         raise AssertionError("the core never came to rest")
 
     def _arrive(self):
         sequence = self.arrivals.popleft()
         self.open.append(sequence)
-        self.answers[sequence] = []
+        self.answers[sequence.id] = (dataclasses.replace(sequence, tokens=list(sequence.tokens)), [])
         self.core.add(sequence)
         self._deliver([])
 
@@ -108,15 +115,44 @@ class Simulation:
         for chunk in step.chunks:  # after all writes, so that two chunks in one block would show
             if chunk.samples:
                 tokens.append(next_token(self.cache[chunk.block_ids[p // size], p % size] for p in range(chunk.end)))
-        self.results.append((step.number, tokens, "failed" if self.rng.random() < 0.003 else ""))
+        self.results.append((self.core.epoch, step.number, tokens, "failed" if self.rng.random() < 0.01 else ""))
 
     def _return_result(self):
-        self.last_result = self.results.popleft()
-        self._deliver(self.core.step_finished(*self.last_result))
+        self.seen_results.append(self.results.popleft())
+        self._deliver(self.core.step_finished(*self.seen_results[-1]))
 
-    def _repeat_result(self):
-        if self.last_result:
-            assert self.core.step_finished(*self.last_result) == []
+    def _return_fetch(self):
+        self.seen_fetches.append(self.fetched.popleft())
+        self._deliver(self.core.image_fetched(*self.seen_fetches[-1]))
+
+    def _repeat(self):
+        """Any earlier message comes again, of this epoch or of a lost one."""
+        if self.seen_results:
+            assert self.core.step_finished(*self.rng.choice(self.seen_results)) == []
+        if self.seen_fetches:
+            assert self.core.image_fetched(*self.rng.choice(self.seen_fetches)) == []
+
+    def _lose_epoch(self):
+        """A stage or the scheduler is lost with all that it held. Results under way still arrive, late."""
+        suspects, lost = self.core.in_pipeline(), self.open
+        self.core, self.open = Core(self.limits, self.core.epoch + 1, self.core.counters), []
+        for state in (self.cache, self.held, self.steps, self.orders, self.fetching):
+            state.clear()
+        self.totals["epochs lost"] += 1
+        for sequence in self.rng.sample(lost, len(lost)):
+            self._resubmit(sequence, suspect=sequence in suspects)
+        self._deliver([])
+
+    def _resubmit(self, sequence, suspect):
+        """As a gateway does, from the tokens that it has received."""
+        self.failures[sequence.id] += suspect
+        if self.failures[sequence.id] <= 2:
+            original, answer = self.answers[sequence.id]
+            isolated = self.failures[sequence.id] == 2
+            fresh = {"tokens": original.tokens + answer, "blocks": [], "block_hashes": [], "isolated": isolated}
+            self.totals["isolated"] += isolated
+            self.open.append(dataclasses.replace(original, **fresh))
+            self.core.add(self.open[-1])
 
     def _take_order(self):
         order = self.orders.popleft()
@@ -131,20 +167,27 @@ class Simulation:
         lost = self.rng.random() < 0.03
         if not lost:
             self.held.add(key)
-        self.fetched.append((self.fetching.pop(key), "lost" if lost else ""))
+        self.fetched.append((self.core.epoch, self.fetching.pop(key), "lost" if lost else ""))
 
     def _deliver(self, outputs):
         for output in outputs:
             assert output.sequence in self.open, "an output came after the end"
+            sequence = output.sequence
             if output.token_id is not None:
-                self.answers[output.sequence].append(output.token_id)
+                self.answers[sequence.id][1].append(output.token_id)
+                self.failures[sequence.id] = 0
             if output.finish:
-                self.open.remove(output.sequence)
-                self.finishes[output.sequence] = output.finish
+                self.open.remove(sequence)
+            if output.finish in (Finish.STOP, Finish.LENGTH):
+                self.complete.add(sequence.id)
+            elif output.finish:
+                self._resubmit(sequence, suspect=output.finish is Finish.ERROR)
         for order in self.core.schedule():
             (self.steps if isinstance(order, Step) else self.orders).append(order)
             if isinstance(order, Step):
                 assert sum(len(chunk.token_ids) for chunk in order.chunks) <= self.limits.max_num_batched_tokens
+        in_pipeline = self.core.in_pipeline()
+        assert len(in_pipeline) <= 1 or not any(sequence.isolated for sequence in in_pipeline)
         assert len(self.core.in_flight) <= self.limits.steps_in_flight
         assert len(self.core.running) <= self.limits.max_num_seqs
 
@@ -153,7 +196,26 @@ class Simulation:
         assert self.core.pool.num_free == self.limits.num_blocks
         assert not self.held
         assert not len(self.core.pins)
-        for sequence, answer in self.answers.items():
+        for sequence, answer in self.answers.values():
             expected = solo_answer(sequence)
-            complete = self.finishes.get(sequence) in (Finish.STOP, Finish.LENGTH)
-            assert answer == (expected if complete else expected[: len(answer)])
+            assert answer == (expected if sequence.id in self.complete else expected[: len(answer)])
+
+
+def simulate(seeds):
+    totals = Counter()
+    for seed in seeds:
+        simulation = Simulation(seed)
+        try:
+            simulation.run()
+            simulation.check()
+        except Exception as error:
+            error.add_note(f"replay with: make simulate SEEDS='{seed} {seed + 1}'")
+            raise
+        counters = simulation.core.counters
+        totals += simulation.totals + Counter(schedules=1, answers=len(simulation.complete), steps=counters.steps)
+        totals += Counter({"preemptions": counters.preemptions, "cached tokens": counters.cached_tokens})
+    return totals
+
+
+if __name__ == "__main__":
+    print(dict(simulate(range(*map(int, sys.argv[1:])))))

@@ -30,7 +30,8 @@ class Stages:
 
     def close(self):
         for runner in self.runners:
-            runner.backend.close()
+            if runner.backend.ranks:
+                runner.backend.ranks.close()
 
     def logits(self, sequences, chunk_size, image=None):
         """Runs the sequences together on scattered blocks. Gives, for each, the logits after every chunk.

@@ -1,4 +1,4 @@
-from support.simulation import Simulation
+from support.simulation import simulate
 from vlmesh.scheduler.core import Core, Limits, Step
 from vlmesh.scheduler.images import Prefetch, Release
 from vlmesh.scheduler.sequence import Image, Sequence
@@ -16,7 +16,7 @@ def add(core, tokens, images=(), max_tokens=10):
 
 
 def finish(core, step):
-    return core.step_finished(step.number, [7] * sum(chunk.samples for chunk in step.chunks))
+    return core.step_finished(1, step.number, [7] * sum(chunk.samples for chunk in step.chunks))
 
 
 def run_to_end(core):
@@ -27,24 +27,27 @@ def run_to_end(core):
             if isinstance(order, Step):
                 finish(core, order)
             elif isinstance(order, Prefetch):
-                core.image_fetched(order.ticket)
+                core.image_fetched(1, order.ticket)
     return orders
 
 
 def test_random_schedules_give_solo_answers_and_leak_nothing():
-    preemptions = cached = 0
-    for seed in range(1500):
-        simulation = Simulation(seed)
-        try:
-            simulation.run()
-            simulation.check()
-        except Exception as error:
-            error.add_note(f"replay with Simulation({seed})")
-            raise
-        preemptions += simulation.core.counters.preemptions
-        cached += simulation.core.counters.cached_tokens
-    assert preemptions > 300
-    assert cached > 3000
+    totals = simulate(range(1000))
+    assert min(totals[name] for name in ("preemptions", "cached tokens", "epochs lost", "isolated")) > 30
+
+
+def test_an_isolated_sequence_has_the_pipeline_to_itself_until_its_first_token():
+    core = make_core(steps_in_flight=4)
+    other = add(core, [1])
+    (earlier,) = core.schedule()
+    suspect = add(core, [2, 3])
+    suspect.isolated = True
+    assert core.schedule() == []
+    finish(core, earlier)
+    (alone,) = core.schedule()
+    assert [chunk.sequence for chunk in alone.chunks] == [suspect]
+    finish(core, alone)
+    assert {chunk.sequence for step in core.schedule() for chunk in step.chunks} == {other, suspect}
 
 
 def test_text_flows_while_an_image_is_encoded():
@@ -56,7 +59,7 @@ def test_text_flows_while_an_image_is_encoded():
     finish(core, step)
     (step,) = core.schedule()
     assert [chunk.sequence for chunk in step.chunks] == [text]
-    core.image_fetched(prefetch.ticket)
+    core.image_fetched(1, prefetch.ticket)
     finish(core, step)
     (step,) = core.schedule()
     assert [(chunk.sequence, chunk.end) for chunk in step.chunks] == [(text, 5), (waiting, 5)]

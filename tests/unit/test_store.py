@@ -4,7 +4,7 @@ import pytest
 import redis
 
 from vlmesh.common.errors import VlmeshError
-from vlmesh.scheduler.store import MemoryStore, RedisStore, Snapshot, StoreUnavailableError
+from vlmesh.scheduler.store import Lease, MemoryStore, RedisStore, Snapshot, StoreUnavailableError
 
 
 @pytest.mark.parametrize("kind", ["memory", "redis"])
@@ -40,3 +40,21 @@ def test_a_lost_redis_is_an_error_of_its_own_that_hides_the_password(redis_serve
     with pytest.raises(StoreUnavailableError) as caught:
         asyncio.run(store.save(Snapshot(1)))
     assert "secret" not in f"{store.name} {caught.value}"
+
+
+@pytest.mark.parametrize("kind", ["memory", "redis"])
+def test_the_lease_has_one_holder_and_fences_the_others_writes(kind, redis_server):
+    async def check():
+        store = MemoryStore() if kind == "memory" else RedisStore(redis_server[0], "default")
+        assert await store.claim("b", 60, 0, may_start_afresh=False) == Lease("", 0)
+        assert await store.claim("a", 60, 6) == Lease("a", 7) == await store.claim("b", 60, 50)
+        await store.release("b")
+        await store.save(Snapshot(99, {"from": {"whom": "b"}}), "b")
+        assert await store.load() == Snapshot(7)
+        assert await store.claim("a", 0.01, 0) == Lease("a", 7)
+        await asyncio.sleep(0.05)
+        assert await store.claim("b", 60, 0, may_start_afresh=False) == Lease("b", 8)
+        await store.release("b")
+        assert await store.claim("a", 60, 0) == Lease("a", 9)
+
+    asyncio.run(check())

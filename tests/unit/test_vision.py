@@ -100,3 +100,12 @@ def test_a_damaged_file_is_a_picture_or_a_clear_error(format, data):
         assert decode(bytes(damaged[: data.draw(st.integers(0, 2 * len(damaged)))]), 10**6).mode == "RGB"
     except BadInputError as error:
         assert "the image" in str(error)
+
+
+def test_broken_metadata_does_not_make_a_broken_picture():
+    assert decode(file_bytes(noise(9, 9), exif=b"Exif\0\0junk"), 10**6).tobytes() == noise(9, 9).tobytes()
+
+
+@pytest.mark.parametrize("ramp", [np.linspace(0, 1, 256, dtype=np.float32), np.arange(256, dtype=np.int32) * 257])
+def test_float_and_32_bit_pictures_keep_their_levels(ramp):
+    assert len(decode(file_bytes(Image.fromarray(ramp[None]), "TIFF"), 10**6).getcolors()) == 256

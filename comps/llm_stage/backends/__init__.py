@@ -1,7 +1,13 @@
 """Back ends: each builds a range of decoder layers from a DecoderSpec."""
 
+import importlib
+
 from ..weights import StageWeights
 from .base import Backend, BackendConfig
+
+
+def import_backend(name: str) -> None:
+    importlib.import_module(f".{name}", __package__)
 
 
 def load_backend(name: str, config: BackendConfig, weights: StageWeights) -> Backend:

@@ -56,9 +56,23 @@ class Batch:
         return slots
 
 
+class Ranks(Protocol):
+    """The other processes of a back end that has some."""
+
+    def failure(self, silence_s: float) -> str:
+        """Why they can compute no more, or "". Any thread may ask."""
+
+    def close(self) -> None:
+        """Ends them in good order, between steps."""
+
+    def kill(self) -> None:
+        """Ends them at once, from any thread."""
+
+
 class Backend(Protocol):
     """One thread at a time may call it."""
 
+    ranks: Ranks | None
     weight_bytes: int
     block_bytes: int
     """The size of one KV block over all the stage's layers."""
@@ -71,9 +85,3 @@ class Backend(Protocol):
 
         Writes the rows' keys and values to their blocks. The result may be overwritten by the next call.
         """
-
-    def failure(self) -> str:
-        """Why it can compute no more, or "". Any thread may ask."""
-
-    def close(self) -> None:
-        """Ends the processes that it started."""

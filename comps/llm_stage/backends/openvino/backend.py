@@ -8,7 +8,7 @@ import openvino as ov
 
 from ....common.tensors import Array
 from ...weights import StageWeights
-from ..base import BackendConfig, Batch
+from ..base import BackendConfig, Batch, Ranks
 from .constants import GROUP_SIZE, Constants
 from .graph import GraphBuilder
 
@@ -28,6 +28,8 @@ def compile_options(config: BackendConfig) -> dict[str, object]:
 
 
 class OpenVinoBackend:
+    ranks: Ranks | None = None
+
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
         self._has_head = config.has_head
         constants = Constants(config.precision)
@@ -72,9 +74,3 @@ class OpenVinoBackend:
         self._repacked = True
         output: Array = self._request.get_output_tensor().data
         return output.reshape(len(output), output.shape[-1])
-
-    def failure(self) -> str:
-        return ""
-
-    def close(self) -> None:
-        """Nothing outlives the object."""

@@ -14,7 +14,7 @@ from torch.nn import functional
 from ....common.tensors import BFLOAT16, Array
 from ....models.spec import FINAL_NORM, HEAD
 from ...weights import StageWeights
-from ..base import BackendConfig, Batch
+from ..base import BackendConfig, Batch, Ranks
 from .attention import SdpaAttention
 from .layers import Layer, Layers
 
@@ -28,6 +28,8 @@ _WIDENED_VALUES = 1 << 20
 
 
 class Decoder:
+    ranks: Ranks | None = None
+
     def __init__(self, config: BackendConfig, weights: StageWeights, rank: int = 0) -> None:
         self._config, self._rank, self._num_ranks = config, rank, len(config.devices)
         self._spec = config.spec.for_rank(self._num_ranks)
@@ -83,12 +85,6 @@ class Decoder:
         if self._config.has_head:
             x = self._join_logits(_linear(self._norm(x[self._tensor(batch.logit_rows)], self._final_norm), self._head))
         return x
-
-    def failure(self) -> str:
-        return ""
-
-    def close(self) -> None:
-        """Nothing outlives the object."""
 
     def _gated(self, x: Tensor, layer: Layer) -> Tensor:
         gate, up = self._project(x, layer, "gate_up").chunk(2, dim=1)

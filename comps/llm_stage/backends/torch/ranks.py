@@ -1,11 +1,13 @@
 """Tensor parallelism inside a stage. The stage's own process is rank 0, and it starts the others."""
 
+import contextlib
 import dataclasses
 import json
 import os
 import subprocess
 import sys
 import tempfile
+import time
 from datetime import timedelta
 
 import numpy as np
@@ -15,7 +17,7 @@ from torch import distributed
 from ....common.errors import VlmeshError
 from ....common.tensors import Array
 from ...weights import StageWeights
-from ..base import BackendConfig, Batch
+from ..base import BackendConfig, Batch, Ranks
 from . import orders
 from .decoder import Decoder
 
@@ -41,7 +43,11 @@ class RankGroup:
     """Looks like one back end. A failure in the middle of a step leaves the ranks out of step, so it is final."""
 
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
+        self.ranks: Ranks | None = self
         self._broken = ""
+        self._heard: dict[int, float] = {}
+        """By the pipe that carries each rank's heartbeat: when it last had one."""
+
         self._workers: list[subprocess.Popen[bytes]] = []
         with tempfile.TemporaryDirectory(prefix="vlmesh-") as folder:
             try:
@@ -54,8 +60,14 @@ class RankGroup:
         fields = {name: value for name, value in dataclasses.asdict(config).items() if name != "spec"}
         fields["layers"] = [config.layers.start, config.layers.stop]
         for rank in range(1, len(config.devices)):
-            command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(rank), store_path, json.dumps(fields)]
-            self._workers.append(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+            ours, theirs = os.pipe()
+            os.set_blocking(ours, False)
+            self._heard[ours] = time.monotonic()
+            arguments = [str(rank), str(theirs), store_path, json.dumps(fields)]
+            command = [sys.executable, "-P", "-m", f"{__package__}.worker", *arguments]
+            pipe = subprocess.PIPE
+            self._workers.append(subprocess.Popen(command, stdin=pipe, stdout=pipe, pass_fds=[theirs]))
+            os.close(theirs)
         self._decoder = Decoder(config, weights)
         self.weight_bytes = self._decoder.weight_bytes + sum(self._replies())
         self.block_bytes = self._decoder.block_bytes * len(config.devices)
@@ -77,23 +89,32 @@ class RankGroup:
             distributed.broadcast(on_device, src=0)
             return self._decoder.run(batch, on_device).cpu().float().numpy()
         except Exception as error:
-            self._broken = self.failure() or f"a tensor-parallel step failed: {error}"
+            self._broken = f"a tensor-parallel step failed: {error}"
             raise VlmeshError(self._broken) from error
 
-    def failure(self) -> str:
-        for rank, worker in enumerate(self._workers, 1):
+    def failure(self, silence_s: float) -> str:
+        for rank, (worker, pipe) in enumerate(zip(self._workers, list(self._heard), strict=False), 1):
             if worker.poll() is not None:
                 return f"rank {rank} (pid {worker.pid}) ended with status {worker.returncode}"
+            with contextlib.suppress(OSError):
+                if os.read(pipe, 1 << 16):
+                    self._heard[pipe] = time.monotonic()
+            if time.monotonic() - self._heard[pipe] > silence_s:
+                return f"rank {rank} (pid {worker.pid}) was silent for {silence_s:g} s"
         return self._broken
 
     def close(self) -> None:
-        workers, self._workers = self._workers, []
-        for worker in workers:
+        for worker in self._workers:
             if worker.stdin and worker.poll() is None:
                 worker.stdin.close()  # the rank then leaves the group, which NCCL wants all to do together
         if distributed.is_initialized() and not self._broken:
             distributed.destroy_process_group()
-        for worker in workers:
+        self.kill()
+        for pipe in self._heard:
+            os.close(pipe)
+
+    def kill(self) -> None:
+        for worker in self._workers:
             worker.kill()
             worker.wait()
 

@@ -1,11 +1,13 @@
 """The process of a tensor-parallel rank other than the first."""
 
+import contextlib
 import json
 import os
 import select
 import signal
 import sys
 import threading
+import time
 from typing import IO
 
 import torch
@@ -21,15 +23,19 @@ from . import orders
 from .decoder import Decoder
 from .ranks import join_group
 
+_BEAT_MS = 500
 _GRACE_S = 2.0
 
 
-def _end_with_rank_0() -> None:
-    """Even in the middle of loading, or of a collective that will never finish."""
+def _beat(pipe: int) -> None:
+    """Ends the process with rank 0, even in the middle of loading or of a collective that will never finish."""
     hang_up = select.poll()
     hang_up.register(sys.stdin.fileno(), select.POLLHUP)
-    hang_up.poll()
-    threading.Timer(_GRACE_S, os._exit, [0]).start()
+    with contextlib.suppress(BrokenPipeError):
+        while not hang_up.poll(_BEAT_MS):
+            os.write(pipe, b".")
+    time.sleep(_GRACE_S)
+    os._exit(0)
 
 
 def serve(rank: int, store_path: str, settings: str, replies: IO[str]) -> None:
@@ -66,10 +72,10 @@ def main() -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for rank 0 to handle
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what libraries print must not be taken for a reply
-    threading.Thread(target=_end_with_rank_0, daemon=True).start()
+    threading.Thread(target=_beat, args=[int(sys.argv[2])], daemon=True).start()
     configure_logging(f"rank-{sys.argv[1]}", "info")
     try:
-        serve(int(sys.argv[1]), sys.argv[2], sys.argv[3], replies)
+        serve(int(sys.argv[1]), sys.argv[3], sys.argv[4], replies)
     except (VlmeshError, torch.OutOfMemoryError) as error:
         print(one_line(error), file=replies, flush=True)
         sys.exit(1)

@@ -1,0 +1,131 @@
+"""Takes and keeps the lease that makes a scheduler the leader."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+from ..common.leader import BEATS_PER_TIMEOUT
+from ..common.member import MeshClient
+from ..common.service import Endpoint
+from ..common.tasks import run_together
+from ..v1 import membership_pb2 as pb
+from .coordinator import Coordinator
+from .store import Lease, Snapshot, Store, StoreUnavailableError
+
+log = logging.getLogger(__name__)
+
+LEASE_SHARE = 0.6  # of the failure timeout
+RENEWALS_PER_LEASE = 4
+CLAIM_PAUSE_S = 0.25
+
+
+class Leadership:
+    """While the store is down, a leader stays and a standby waits. No token waits on the store."""
+
+    def __init__(
+        self, endpoint: Endpoint, store: Store, failure_timeout_s: float, new_coordinator: Callable[[int], Coordinator]
+    ) -> None:
+        self._endpoint = endpoint
+        self._store = store
+        self._failure_timeout_s = failure_timeout_s
+        self._lease_s = LEASE_SHARE * failure_timeout_s
+        self._new_coordinator = new_coordinator
+        self._holder = f"{endpoint.member.incarnation} {endpoint.member.address}"
+        self._highest_epoch = 0
+        self._reachable = True
+        self._term = 0
+        self._term_changed = asyncio.Event()
+        self.coordinator: Coordinator | None = None
+
+    async def next_pulse(self, last: pb.Pulse | None) -> pb.Pulse:
+        """At once if the term differs from that of the last pulse, else after a beat."""
+        if last is not None and last.term == self._term:
+            pause = self._failure_timeout_s / BEATS_PER_TIMEOUT
+            await run_together(self._term_changed.wait(), asyncio.sleep(pause))
+        incarnation = self._endpoint.member.incarnation
+        return pb.Pulse(term=self._term, incarnation=incarnation, failure_timeout_s=self._failure_timeout_s)
+
+    async def run(self) -> None:
+        while True:
+            term = await self._stand_by()
+            self._endpoint.set_state(pb.STATE_SERVING)
+            self.coordinator = coordinator = self._new_coordinator(term)
+            self._set_term(term)
+            log.info("leading, in term %d", term)
+            try:
+                await run_together(coordinator.run(), self._keep_lease(coordinator))
+            finally:
+                self._step_down()
+
+    async def resign(self) -> None:
+        """Call it after `run` was cancelled. A standby then need not wait for the lease to run out."""
+        try:
+            await self._store.release(self._holder)
+        except StoreUnavailableError as error:
+            log.warning("cannot hand the lease back: %s", error)
+
+    async def _stand_by(self) -> int:
+        """Joins the leader as a member meanwhile, so that it is listed. Returns the term once the lease is ours."""
+        following, client, last_led = "", None, -self._lease_s
+        joined: asyncio.Task[None] | None = None
+        try:
+            while True:
+                if joined and joined.done():
+                    joined.result()
+                self._highest_epoch = max(self._highest_epoch, client.leaders.highest_term if client else 0)
+                if client and client.leaders.leader:
+                    last_led = time.monotonic()
+                # A store that was emptied has no lease. A leader that still lives gets the time to write it again.
+                lease = await self._claim(may_start_afresh=time.monotonic() - last_led > self._lease_s)
+                if lease and lease.holder == self._holder:
+                    return lease.epoch
+                if lease and lease.holder and lease.holder != following:
+                    if joined:
+                        joined.cancel()
+                    following = lease.holder
+                    client = MeshClient(following.partition(" ")[2], self._endpoint.member)
+                    joined = asyncio.create_task(client.run())
+                await asyncio.sleep(self._lease_s / RENEWALS_PER_LEASE if client and client.channel else CLAIM_PAUSE_S)
+        finally:
+            if joined:
+                joined.cancel()
+
+    async def _keep_lease(self, coordinator: Coordinator) -> None:
+        """Returns if another scheduler has it. Each renewal also stores the state, which heals an emptied store."""
+        while True:
+            self._highest_epoch = coordinator.epoch
+            lease = await self._claim(may_start_afresh=True, snapshot=coordinator.snapshot)
+            if lease and lease.holder != self._holder:
+                log.warning("the scheduler at %s has the lease now", lease.holder.partition(" ")[2])
+                return
+            await asyncio.sleep(self._lease_s / RENEWALS_PER_LEASE)
+
+    async def _claim(self, may_start_afresh: bool, snapshot: Snapshot | None = None) -> Lease | None:
+        try:
+            lease = await self._store.claim(self._holder, self._lease_s, self._highest_epoch, may_start_afresh)
+            if snapshot and lease.holder == self._holder:
+                await self._store.save(snapshot, self._holder)
+        except StoreUnavailableError as error:
+            if self._reachable:
+                outcome = "serving goes on" if self._term else "no scheduler can take the lead"
+                log.warning("cannot reach %s; %s: %s", self._store.name, outcome, error)
+            self._reachable = False
+            return None
+        if not self._reachable:
+            log.info("%s is back", self._store.name)
+        self._reachable, self._highest_epoch = True, max(self._highest_epoch, lease.epoch)
+        return lease
+
+    def _step_down(self) -> None:
+        if self.coordinator:
+            self._highest_epoch = max(self._highest_epoch, self.coordinator.epoch)
+            self.coordinator.close()
+        self.coordinator = None
+        self._endpoint.set_state(pb.STATE_STANDBY)
+        self._set_term(0)
+
+    def _set_term(self, term: int) -> None:
+        self._term = term
+        self._term_changed.set()
+        self._term_changed = asyncio.Event()

@@ -1,0 +1,33 @@
+from vlmesh.scheduler.members import Peer, choose_stages
+from vlmesh.scheduler.watchdog import Watchdog
+from vlmesh.v1 import membership_pb2 as pb
+
+
+def verdicts(progress, last_step_sent):
+    stages = [pb.StageStatus(last_step_received=got, last_step_finished=done) for got, done in progress]
+    watchdog = Watchdog()
+    return [watchdog.cut_off(stages, last_step_sent) for _ in range(50)]
+
+
+def test_a_slow_step_is_never_a_fault():
+    assert set(verdicts([(9, 9), (7, 6), (6, 6)], 9)) == {None}
+
+
+def test_the_stage_that_a_step_never_reached_is_blamed_after_a_timeout():
+    assert verdicts([(9, 9), (9, 9), (8, 8)], 9)[4:8] == [None, None, 2, 2]
+    assert verdicts([(8, 8), (8, 8)], 9)[-1] == 0
+
+
+def stage(index=None, epoch=0, spare=False, blamed=0):
+    status = pb.Member(role=pb.ROLE_LLM_STAGE, stage={"index": index, "epoch": epoch, "spare": spare})
+    return Peer(status, last_blamed=blamed)
+
+
+def test_who_gets_a_place():
+    first, second, spare = stage(0, 5), stage(1, 5), stage(spare=True)
+    assert choose_stages([stage(0), spare], 2) is None
+    assert choose_stages([spare, second], 2) == [spare, second]
+    assert choose_stages([stage(0, 4), second, first], 2) == [first, second]
+    blamed = stage(1, 5, blamed=5)
+    assert choose_stages([first, blamed, spare], 2) == [first, spare]
+    assert choose_stages([first, blamed], 2) == [first, blamed]
