@@ -1,14 +1,17 @@
 """What this process may use of its machine: a container's limits where there are some, else the host's."""
 
+import ctypes
 import functools
 import math
 import os
+import platform
 import socket
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_M_MMAP_THRESHOLD = -3
 
 
 def _words(path: Path) -> list[str]:
@@ -60,3 +63,9 @@ def forbid_spinning() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("KMP_BLOCKTIME", "0")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def return_large_buffers() -> None:
+    """Makes glibc give large buffers back when they are freed. It would keep those of the largest request for good."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)

@@ -87,6 +87,9 @@ def new_server(max_message_bytes: int = MAX_MESSAGE_BYTES) -> grpc.aio.Server:
         ("grpc.http2.min_ping_interval_without_data_ms", 500),
         # With it, two services on one port would split the callers between them and report nothing.
         ("grpc.so_reuseport", 0),
+        # By default gRPC cancels calls at random once a thousand wait. Our own limits decide, and say so.
+        ("grpc.server.max_pending_requests", 1 << 20),
+        ("grpc.server.max_pending_requests_hard_limit", 1 << 20),
     ]
     return grpc.aio.server(options=options, interceptors=[_TokenCheck(), CallLog()] if _token else [CallLog()])
 

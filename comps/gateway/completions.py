@@ -7,6 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import Any
 
+from ..common.tasks import run_together
 from ..v1.scheduler_pb2 import GenerateRequest
 from ..v1.sequence_pb2 import Sampling
 from . import metrics
@@ -106,7 +107,7 @@ class Completion:
         for choice in self._choices if self._is_chat else []:
             opening = self._choice(Delta(choice.index, "", [], None), "delta", role="assistant")
             await reply.event(envelope | {"choices": [opening]})
-        await self._generate(vocabulary, send)
+        await run_together(self._generate(vocabulary, send), reply.keep_alive())
         if include_usage:
             await reply.event(envelope | {"choices": [], "usage": self._usage()})
         await reply.end_events()

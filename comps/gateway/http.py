@@ -17,6 +17,8 @@ from .errors import ApiError, as_api_error
 from .request_log import CLIENT_GONE, note_outcome
 from .settings import GatewayOptions
 
+KEEP_ALIVE_S = 3.0
+
 
 class _ParsedRequest(Request):
     """Hands FastAPI a body that was already read and parsed."""
@@ -98,13 +100,21 @@ class Reply:
 
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
-        self._streaming = False
+        self._streaming = self._silent = False
 
     async def json(self, value: object) -> None:
         await self._respond(Response(pydantic_core.to_json(value), media_type="application/json"))
 
     async def event(self, value: object) -> None:
         await self._write(pydantic_core.to_json(value), more=True)
+
+    async def keep_alive(self) -> None:
+        """Runs beside a stream. Its comments keep proxies and clients from giving up while no token comes."""
+        while True:
+            self._silent = True
+            await asyncio.sleep(KEEP_ALIVE_S)
+            if self._silent:
+                await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
 
     async def end_events(self) -> None:
         await self._write(b"[DONE]", more=False)
@@ -130,6 +140,7 @@ class Reply:
         await response(self._scope, self._receive, self._send)
 
     async def _write(self, data: bytes, more: bool) -> None:
+        self._silent = False
         await self._send({"type": "http.response.body", "body": b"data: " + data + b"\n\n", "more_body": more})
 
 

@@ -4,16 +4,14 @@ import asyncio
 import contextlib
 from dataclasses import dataclass, field
 
-import grpc
-
 from ..common import rpc
 from ..v1 import tokenizer_pb2, vision_encoder_pb2
 from ..v1.sequence_pb2 import ImageSpan, TileLayout
-from .errors import ApiError, from_rpc
+from .errors import ApiError
 from .media import RequestMedia
 from .schemas import ImageUrl, Message
 from .settings import GatewayOptions
-from .upstream import CALL_TIMEOUT_S, Upstream
+from .upstream import CALL_TIMEOUT_S, Upstream, outcome
 
 # Text is measured before it is tokenised, but never refused below this length.
 _ALWAYS_TOKENISED = 1 << 18
@@ -33,14 +31,16 @@ class PreparedImage:
             data = await self.media.read(self.source.url)
         except ValueError as error:
             raise ApiError(400, f"{self.param}: {error}", self.param) from None
+        return await upstream.patiently(lambda: self._send(data, upstream, stack))
+
+    async def _send(self, data: bytes, upstream: Upstream, stack: contextlib.ExitStack) -> TileLayout:
         address, encoder = upstream.encoder_for(data)
         request = vision_encoder_pb2.PrepareRequest(image=data, detail=f"DETAIL_{self.source.detail.upper()}")
         call = encoder.Prepare(request, metadata=rpc.credentials())
         stack.callback(call.cancel)
         try:
-            reply: vision_encoder_pb2.PrepareResponse = await asyncio.wait_for(call.read(), CALL_TIMEOUT_S)
-        except grpc.aio.AioRpcError as error:
-            raise from_rpc(error, "vision-encoder", self.param) from None
+            async with asyncio.timeout(CALL_TIMEOUT_S):
+                reply: vision_encoder_pb2.PrepareResponse = await outcome(call.read(), "vision-encoder", self.param)
         except TimeoutError:
             raise ApiError(503, f"the vision-encoder at {address} did not answer in {CALL_TIMEOUT_S:.0f} s") from None
         self.span.key, self.span.encoder = reply.key, address
@@ -69,7 +69,7 @@ async def chat_prompt(
         raise ApiError(400, "this model takes no images", "messages")
     if num_images > max_images:
         raise ApiError(400, f"the request has {num_images} images; --limit-mm-per-prompt is {max_images}", "messages")
-    await _check_length(upstream, len(messages) + sum(len(part.text or "") for part in parts), "messages")
+    await _check_length(upstream, len(messages) + sum(len((part.text or "").encode()) for part in parts), "messages")
     request, images = tokenizer_pb2.RenderRequest(add_generation_prompt=add_generation_prompt), []
     for index, message in enumerate(messages):
         turn = request.messages.add(role="system" if message.role == "developer" else message.role)
@@ -88,15 +88,15 @@ async def chat_prompt(
 async def raw_prompt(upstream: Upstream, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
     if isinstance(prompt, list):
         return Prompt(prompt, follows_text=True)
-    await _check_length(upstream, len(prompt), "prompt")
+    await _check_length(upstream, len(prompt.encode()), "prompt")
     request = tokenizer_pb2.EncodeRequest(text=prompt, add_special_tokens=add_special_tokens)
     return Prompt(list((await upstream.call_tokenizer("Encode", request)).token_ids), follows_text=bool(prompt))
 
 
-async def _check_length(upstream: Upstream, num_characters: int, param: str) -> None:
+async def _check_length(upstream: Upstream, num_bytes: int, param: str) -> None:
     """Refuses text that could not fit even in the longest tokens, which spares the tokenizer megabytes of it."""
-    if num_characters > _ALWAYS_TOKENISED:
+    if num_bytes > _ALWAYS_TOKENISED:
         context = upstream.mesh.model.max_model_len
-        if num_characters > context * (await upstream.vocabulary()).longest_piece:
-            message = f"the prompt has {num_characters} characters, far past the model's context of {context} tokens"
+        if num_bytes > context * (await upstream.vocabulary()).longest_piece:
+            message = f"the prompt has {num_bytes} bytes of text, far past the model's context of {context} tokens"
             raise ApiError(400, message, param, "context_length_exceeded")

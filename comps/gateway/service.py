@@ -6,6 +6,7 @@ from collections.abc import Generator
 
 import uvicorn
 
+from ..common.host import return_large_buffers
 from ..common.member import new_member
 from ..common.network import join_address, listen, reachable_host
 from ..common.service import drain_on_sigterm
@@ -28,6 +29,7 @@ class _Server(uvicorn.Server):
 
 
 async def run(settings: GatewaySettings) -> None:
+    return_large_buffers()
     listener = listen(settings.host, settings.port)
     member = new_member(pb.ROLE_GATEWAY)
     host = settings.advertise_host or reachable_host(settings.host)

@@ -8,6 +8,7 @@ from typing import TypeVar
 from prometheus_client import Histogram
 
 from ..common import rpc
+from ..common.host import return_large_buffers
 from ..common.monitor import LATENCY_BUCKETS
 from ..common.service import Endpoint, serve_calls
 from ..models import open_model
@@ -50,6 +51,7 @@ class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):
 
 async def run(settings: TokenizerSettings) -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # each call is one text
+    return_large_buffers()
     endpoint = Endpoint(membership_pb2.ROLE_TOKENIZER, settings)
     checkpoint, model = await asyncio.to_thread(open_model, settings.model, settings.revision)
     endpoint.member.model_revision = checkpoint.revision

@@ -123,7 +123,7 @@ def test_nulls_and_neutral_values_change_nothing(api):
         ({"prompt": [448]}, 400, "token id 448 is outside the vocabulary"),
         ({"prompt": [50] * 64}, 400, "context is 64 tokens, but the prompt has 64"),
         ({"prompt": [50] * 60, "max_tokens": 5, "stream": True}, 400, "asks for 5 more"),
-        ({"prompt": "a" * 500_000}, 400, "500000 characters"),
+        ({"prompt": "a" * 500_000}, 400, "500000 bytes"),
         ({"prompt": "a" * 2_000_000}, 413, "larger than"),
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),

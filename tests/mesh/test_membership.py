@@ -14,6 +14,7 @@ from vlmesh.common.network import free_port
 
 POISON = 440
 CHAT = [{"role": "user", "content": "go"}]
+STREAM = {"messages": CHAT, "stream": True}
 
 
 @pytest.fixture(scope="module")
@@ -100,9 +101,9 @@ def test_p8_readiness_and_requests_name_the_stage_that_is_frozen_or_dead(cluster
     stage = api.members("llm-stage")[1]
     name = f"stage 1 at {stage['address']}"
     with frozen(stage["pid"]):
-        stream = OpenRequest(api, CHAT)
-        wait_for(lambda: f"{name} was silent for 3 s" in api.http.get("/health").text, "readiness to fail")
-        assert name in list(stream.events())[-1]["error"]["message"]
+        *_, comment, error, done = api.http.post("/v1/chat/completions", json=STREAM).text.strip().split("\n\n")
+        assert (comment, name in error, done) == (": keep-alive", True, "data: [DONE]")
+        assert f"{name} was silent for 3 s" in api.http.get("/health").text
     cluster.wait_until_ready()
     victim = next(process for process in cluster.stages if process.popen.pid == stage["pid"])
     victim.popen.kill()
