@@ -22,8 +22,9 @@ serve: .venv/installed
 	-@scripts/ensure_redis.sh
 	exec $(BIN)/vlmesh serve $(MODEL) $(ARGS)
 
+# Two workers, since a mesh test spends much of its time waiting on one starting process.
 test: setup
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

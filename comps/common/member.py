@@ -19,6 +19,8 @@ from .tasks import run_together
 
 log = logging.getLogger(__name__)
 
+REMINDER_S = 60.0
+
 
 def new_member(role: pb.Role) -> pb.Member:
     return pb.Member(
@@ -69,9 +71,10 @@ class MeshClient:
 
     async def _follow(self) -> None:
         while True:
-            await self.leaders.wait_while(None)
-            leader = self.leaders.leader
-            assert leader
+            await run_together(self.leaders.wait_while(None), asyncio.sleep(REMINDER_S))
+            if (leader := self.leaders.leader) is None:
+                log.warning("no scheduler at %s leads; if one runs, check the network and TLS settings", self.address)
+                continue
             async with rpc.open_channel(leader.address) as channel:
                 call = membership_pb2_grpc.MembershipStub(channel).Join(metadata=rpc.credentials())
                 self.channel, self._reports = channel, asyncio.Queue()

@@ -1,6 +1,7 @@
 """Addresses and listening sockets."""
 
 import contextlib
+import random
 import socket
 
 import psutil
@@ -34,9 +35,12 @@ def listen(host: str, port: int) -> socket.socket:
         raise VlmeshError(f"cannot listen on {join_address(host, port)}: {reason}") from None
 
 
-def free_port(host: str = "127.0.0.1") -> int:
-    with listen(host, 0) as probe:
-        return int(probe.getsockname()[1])
+def free_port() -> int:
+    """On loopback, and below the range that the system hands out, so it stays free while its service restarts."""
+    for port in random.SystemRandom().sample(range(20000, 32768), 100):
+        with contextlib.suppress(VlmeshError), listen("127.0.0.1", port):
+            return port
+    raise VlmeshError("found no free port between 20000 and 32767")
 
 
 def address_facing(peer: str) -> str:
