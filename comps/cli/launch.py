@@ -6,11 +6,12 @@ import os
 import shutil
 import socket
 import sys
+import tempfile
 import time
 from typing import Any
+from urllib.parse import quote
 
 from ..common.errors import VlmeshError
-from ..common.network import free_port
 from ..models.checkpoint import Checkpoint
 from ..scheduler.store import RedisStore, StoreUnavailableError
 from .flags import variable
@@ -31,15 +32,18 @@ def start_redis(supervisor: Supervisor) -> str | None:
     if program is None:
         log.info("no redis-server or valkey-server on PATH; members and plan stay in the scheduler's memory")
         return None
-    port = free_port()
-    options = ["--bind", LOOPBACK, "--port", str(port), "--save", "", "--dbfilename", f"vlmesh-{os.getpid()}.rdb"]
-    supervisor.start("redis", [program, *options, "--hz", "1"], quiet=True)
+    # A socket in a private folder, since whoever can write the lease can make a scheduler call them.
+    short = None if len(tempfile.gettempdir()) < 64 else "/tmp"  # a socket's path has about 100 bytes
+    folder = supervisor.resources.enter_context(tempfile.TemporaryDirectory(prefix="vlmesh-", dir=short))
+    path = os.path.join(folder, "redis.sock")
+    options = ["--port", "0", "--unixsocket", path, "--dir", folder, "--save", "", "--hz", "1"]
+    supervisor.start("redis", [program, *options], quiet=True)
     deadline = time.monotonic() + REDIS_START_TIMEOUT_S
     while time.monotonic() < deadline:
         supervisor.check()
-        with socket.socket() as probe:
-            if probe.connect_ex((LOOPBACK, port)) == 0:
-                return f"redis://{LOOPBACK}:{port}"
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == 0:
+                return f"unix://{quote(path)}"
         time.sleep(0.02)
     raise VlmeshError(f"{program} did not start within {REDIS_START_TIMEOUT_S:.0f} s")
 

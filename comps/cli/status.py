@@ -45,5 +45,6 @@ def print_mesh(mesh: Json) -> None:
             sizes = (format_size(member["weight_bytes"]), format_size(member["kv_cache_bytes"]))
             stage = [f"{layers[0]}:{layers[1]}", member["backend"], ",".join(member["devices"]), *sizes]
         table.add_row(*map(one_line, (name, member["state"], member["pid"], member["address"], *stage)))
-    print(one_line(f"{mesh['model']}: context {mesh['max_model_len']}, epoch {mesh['epoch']}, store {mesh['store']}"))
+    store = mesh["store"] if mesh["store"] == "memory" else f"Redis at {mesh['store']}"
+    print(one_line(f"{mesh['model']}: context {mesh['max_model_len']}, epoch {mesh['epoch']}, store {store}"))
     Console(markup=False, emoji=False, highlight=False, width=140).print(table)

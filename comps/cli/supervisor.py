@@ -126,6 +126,8 @@ class Supervisor:
 
     def __init__(self) -> None:
         self.children: list[Child] = []
+        self.resources = contextlib.ExitStack()
+        """Closed once the children have ended."""
 
     def __enter__(self) -> "Supervisor":
         return self
@@ -138,6 +140,7 @@ class Supervisor:
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 signal.signal(number, signal.SIG_IGN)  # a second Ctrl-C must not cut the clean-up short
             self._stop()
+            self.resources.close()
 
     def start(self, name: str, command: list[str], env: Mapping[str, str] = os.environ, quiet: bool = False) -> Child:
         self.children.append(Child(name, command, env, quiet))

@@ -1,5 +1,6 @@
 """One choice of a request: a sequence on the scheduler, and the text that it becomes."""
 
+import asyncio
 import contextlib
 import time
 from collections.abc import Awaitable, Callable
@@ -15,6 +16,7 @@ from .text import TextStream
 from .upstream import OutageError, Upstream, outcome
 
 MAX_IMAGE_RETRIES = 3
+STREAMS_FIRST_S = 0.25  # after an outage, answers that have begun get back their places before those that have not
 FAILURES_BEFORE_ISOLATION = 2  # without a token between them
 
 
@@ -39,14 +41,18 @@ class Choice:
         self._request = request
         self._call: Any = None
         self._num_failures = 0
+        self._has_called = False
 
     async def submit(self) -> None:
         """Returns once the scheduler has queued the sequence, so a refusal can still be an HTTP status."""
         self._stack.callback(lambda: self._call and self._call.cancel())
         await self._upstream.patiently(self._call_scheduler)
-        self._request.resumed = True
+        self._request.resumed = self._request.may_shorten = True
 
     async def _call_scheduler(self) -> None:
+        if self._has_called and not self.token_ids:
+            await asyncio.sleep(STREAMS_FIRST_S)
+        self._has_called = True
         request = pb.GenerateRequest(
             prompt_ids=self.prompt.token_ids,
             output_ids=self.token_ids,
@@ -70,7 +76,8 @@ class Choice:
                     self.num_cached_tokens = response.num_cached_tokens
                 (metrics.TOKEN_GAP if self.token_ids else metrics.FIRST_TOKEN).observe(now - last_time)
                 last_time = now
-                delta = self._accept(token_id, text)
+                is_final = len(self.token_ids) + 1 == response.index + len(response.token_ids)
+                delta = self._accept(token_id, text, is_final and response.finish_reason == pb.FINISH_REASON_LENGTH)
                 if delta.finish_reason:
                     self._call.cancel()
                 await emit(delta)
@@ -78,11 +85,11 @@ class Choice:
                     metrics.FINISHED.labels(delta.finish_reason).inc()
                     return
 
-    def _accept(self, token_id: int, text: TextStream) -> Delta:
+    def _accept(self, token_id: int, text: TextStream, at_limit: bool) -> Delta:
         self.token_ids.append(token_id)
         metrics.OUTPUT_TOKENS.inc()
         is_stop = token_id in self._request.stop_token_ids
-        is_last = is_stop or len(self.token_ids) == self._request.max_tokens
+        is_last = is_stop or at_limit
         new = "" if is_stop else text.add(token_id)
         if is_last:
             new += text.flush()

@@ -58,12 +58,17 @@ class Completion:
             request_id=self._id,
             sampling=Sampling(temperature=body.temperature, top_p=body.top_p, top_k=top_k, seed=seed),
             max_tokens=self._max_tokens(prompt),
+            may_shorten=self._wanted_tokens() is None,
             stop_token_ids=[*ends, *body.stop_token_ids],
         )
 
+    def _wanted_tokens(self) -> int | None:
+        body = self._body
+        return (body.max_completion_tokens if isinstance(body, ChatBody) else None) or body.max_tokens
+
     def _max_tokens(self, prompt: Prompt) -> int:
-        body, context, num_prompt = self._body, self._upstream.mesh.model.max_model_len, len(prompt.token_ids)
-        wanted = (body.max_completion_tokens if isinstance(body, ChatBody) else None) or body.max_tokens
+        context, num_prompt = self._upstream.mesh.model.max_model_len, len(prompt.token_ids)
+        wanted = self._wanted_tokens()
         if num_prompt + (wanted or 1) > context:
             in_images = sum(run.length for image in prompt.images for run in image.span.runs)
             message = (

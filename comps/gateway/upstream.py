@@ -173,6 +173,11 @@ class Upstream:
     def _on_directive(self, directive: pb.Directive) -> None:
         if not directive.HasField("mesh"):
             return
+        if (
+            self._mesh and self._was_ready and not directive.mesh.load.num_blocks
+        ):  # only a running pipeline knows these two
+            directive.mesh.recovery_timeout_s = self._mesh.recovery_timeout_s
+            directive.mesh.model.max_model_len = self._mesh.model.max_model_len
         self._mesh, self._is_current = directive.mesh, True
         self._was_ready |= not directive.mesh.unavailable
         # Closing a channel ends the calls that a frozen service would never answer.

@@ -61,6 +61,7 @@ class Stage(stage_pb2_grpc.StageServicer):
         self._assignment: pb.Assignment | None = None
         self._post: _Post | None = None
         self._dismissed = asyncio.Event()
+        self._broken = ""
         self._step_under_way: stage_pb2.Step | None = None
         IMAGES.set_function(lambda: len(self._images))
 
@@ -92,12 +93,12 @@ class Stage(stage_pb2_grpc.StageServicer):
             self.mesh.announce()
 
     async def watch_backend(self, step_timeout_s: float) -> None:
-        """A stage that has lost a rank, or whose step never ends, exits. That tells the scheduler.
+        """A stage exits if it has lost a rank, its runtime failed, or a step never ends. That tells the scheduler.
 
         Time is counted in watches, so that a freeze of the whole process adds nothing to it.
         """
         watched, computing = None, 0.0
-        while not (failure := self._loader.failure(self.mesh.leaders.failure_timeout_s)):
+        while not (failure := self._loader.failure(self.mesh.leaders.failure_timeout_s) or self._broken):
             computing = 0.0 if self._step_under_way is None else computing + _WATCH_S
             if self._step_under_way is not watched:
                 watched, computing = self._step_under_way, 0.0
@@ -181,7 +182,7 @@ class Stage(stage_pb2_grpc.StageServicer):
         )
         elapsed = time.perf_counter() - started
         # A back end that broke would fail every retry in the moment before this stage exits.
-        if post is self._post and not (step.error and self._loader.failure(self.mesh.leaders.failure_timeout_s)):
+        if post is self._post and not self._broken:
             if isinstance(output, stage_pb2.StepResult):
                 self.mesh.report(pb.Report(result=output))
             elif post.link:
@@ -206,6 +207,9 @@ class Stage(stage_pb2_grpc.StageServicer):
                 if post is self._post:
                     log.exception("step %d failed", step.number)
                 step.error = f"stage {post.assignment.index} failed: {one_line(error)[:300]}"
+                # Anything else comes from the runtime, which may fail for good, as a GPU does after one bad access.
+                if not isinstance(error, BadInputError | FloatingPointError | LookupError | ValueError):
+                    self._broken = step.error
             self._step_under_way = None
         if post.link is None:
             return stage_pb2.StepResult(epoch=step.epoch, number=step.number, token_ids=token_ids, error=step.error)

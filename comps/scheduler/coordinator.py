@@ -61,7 +61,8 @@ class Coordinator:
         self._peers: list[Peer] = []
         self._plan: Plan | None = None
         self._served_plan: Plan | None = None
-        self._successor: Peer | None = None
+        self._successors: dict[int, Peer] = {}
+        self._longest_load_s = 0.0
         self._last_failure = ""
         self._watchdog = Watchdog()
         self._changed = asyncio.Event()
@@ -97,6 +98,7 @@ class Coordinator:
         peer.silent_ticks = 0
         if kind == "status":
             before, peer.status = peer.status, report.status
+            self._longest_load_s = max(self._longest_load_s, peer.status.stage.load_seconds)
             if _milestones(before) != _milestones(peer.status):
                 self._changed.set()
         elif plan is None or peer not in plan.stages:
@@ -129,7 +131,6 @@ class Coordinator:
     def describe(self) -> pb.Mesh:
         stages = self._plan.stages if self._plan else []
         members = [self._own_status, *(peer.status for peer in stages + [p for p in self._peers if p not in stages])]
-        load_time = max(member.stage.load_seconds for member in members)
         return pb.Mesh(
             epoch=self.epoch,
             unavailable=self.unavailable() or self._missing_service(),
@@ -139,7 +140,7 @@ class Coordinator:
             store=self._store,
             steps_in_flight=self.pipeline.core.limits.steps_in_flight if self.pipeline else 0,
             recovery_timeout_s=self._settings.recovery_timeout
-            or max(LEAST_RECOVERY_TIMEOUT_S, LOADS_PER_RECOVERY_TIMEOUT * load_time),
+            or max(LEAST_RECOVERY_TIMEOUT_S, LOADS_PER_RECOVERY_TIMEOUT * self._longest_load_s),
         )
 
     def load(self) -> pb.Load:
@@ -156,15 +157,10 @@ class Coordinator:
             await self._changed.wait()
             self._changed.clear()
             self._drain()
-            try:
-                if self._plan is None:
-                    self._make_plan()
-                if self._plan and self._pipeline is None and not self._plan.loading():
-                    self._start_pipeline(self._plan)
-            except NoRoomError as error:
-                if self._served_plan is None:
-                    raise
-                self._last_failure = str(error)  # a larger stage may yet join
+            if self._plan is None:
+                self._make_plan()
+            if self._plan and self._pipeline is None and not self._plan.loading():
+                self._start_pipeline(self._plan)
             self._publish()
 
     async def _keep_watch(self) -> None:
@@ -193,20 +189,35 @@ class Coordinator:
             standbys = [peer for peer in standbys if plan.has_room(peer, index)] if self.pipeline else []
             if not standbys or any(peer.status.stage.preloaded == assignment.layers for peer in standbys):
                 self._end_epoch(f"{plan.name(leaving)} is draining", planned=True)
-            elif self._successor not in standbys:
-                self._successor = standbys[0]
-                self._successor.send(pb.Directive(preload=assignment))
+            elif self._successors.get(index) not in standbys:
+                successor = min(standbys, key=lambda peer: peer in self._successors.values())
+                self._successors = {i: peer for i, peer in self._successors.items() if peer is not successor}
+                self._successors[index] = successor
+                successor.send(pb.Directive(preload=assignment))
         for peer in self._peers:
             if peer.is_stage and peer.is_draining and not (self._plan and peer in self._plan.stages):
                 peer.send(pb.Directive(dismissal=pb.Dismissal()))
 
+    def _best_plan(self) -> Plan | None:
+        """Leaves out the smallest stage for as long as the model does not fit. At the first start that is an error."""
+        peers = [peer for peer in self._peers if peer.is_stage]
+        epochs = [peer.status.stage.epoch for peer in peers]
+        has_run = self._served_plan is not None or any(epochs)
+        while stages := choose_stages(peers, self._num_stages, use_spares=has_run):
+            try:
+                return Plan.make(1 + max(self.epoch, *epochs), stages, self._spec, self._settings, self._served_plan)
+            except NoRoomError as error:
+                if not has_run:
+                    raise
+                self._last_failure = str(error)
+                peers.remove(min(stages, key=lambda peer: peer.status.stage.capacity.memory_bytes))
+        return None
+
     def _make_plan(self) -> None:
-        stages = choose_stages(self._peers, self._num_stages)
-        if stages is None:
+        self._plan = plan = self._best_plan()
+        if plan is None:
             return
-        epoch = 1 + max(self.epoch, *(peer.status.stage.epoch for peer in self._peers))
-        self._plan = plan = Plan.make(epoch, stages, self._spec, self._settings, self._served_plan)
-        self.epoch = epoch
+        self.epoch, epoch, stages = plan.epoch, plan.epoch, plan.stages
         for peer in self._peers:
             if peer.is_stage:
                 assignment = plan.assignment(stages.index(peer)) if peer in stages else pb.Assignment(epoch=epoch)
@@ -217,9 +228,7 @@ class Coordinator:
         settings, statuses = self._settings, [peer.status.stage for peer in plan.stages]
         num_blocks = min(status.num_blocks for status in statuses)
         room = num_blocks * BLOCK_SIZE
-        if settings.max_model_len and settings.max_model_len > room:
-            raise NoRoomError(f"--max-model-len {settings.max_model_len} does not fit: the KV pool holds {room} tokens")
-        self.model.max_model_len = settings.max_model_len or min(self._spec.max_positions, room)
+        self.model.max_model_len = min(settings.max_model_len or self._spec.max_positions, room)
         limits = Limits(
             num_blocks,
             BLOCK_SIZE,
@@ -246,7 +255,10 @@ class Coordinator:
         )
 
     def _cut_off(self, plan: Plan, index: int, error: str) -> None:
-        plan.stages[index].last_blamed = plan.epoch
+        """Either end may be at fault. The receiver gives way first, and the sender once it has failed two."""
+        plan.stages[index].blame += 3
+        if index:
+            plan.stages[index - 1].blame += 2
         self._end_epoch(f"{plan.name(plan.stages[index])} is cut off: {error}")
 
     def _end_epoch(self, reason: str, planned: bool = False) -> None:
@@ -254,7 +266,7 @@ class Coordinator:
             log.log(logging.INFO if planned else logging.WARNING, "epoch %d ends: %s", self.epoch, reason)
         if self._pipeline:
             self._pipeline.close(reason, planned)
-        self._plan, self._pipeline, self._successor, self._last_failure = None, None, None, reason
+        self._plan, self._pipeline, self._successors, self._last_failure = None, None, {}, reason
         self._changed.set()
 
     def _publish(self) -> None:

@@ -1,7 +1,7 @@
 """The scheduler's core for one epoch: events in, orders out. It has no sockets and no clock.
 
-Every running sequence is older than every waiting one. The oldest can take blocks from all the others and is
-first in line for images, so it always makes progress, and so in turn does every sequence.
+Age counts from admission. The oldest running sequence can take blocks from all the others and is first in line
+for images, so it always makes progress, and so in turn does every sequence.
 """
 
 import enum
@@ -89,8 +89,14 @@ class Core:
         self.last_step = 0
 
     def add(self, sequence: Sequence) -> None:
-        """The sequence must fit the pool at its full length, less its last token, which is never computed."""
-        self.waiting.append(sequence)
+        """The sequence must fit the pool at its full length, less its last token, which is never computed.
+
+        An answer that has begun goes ahead of those that have not.
+        """
+        place = len(self.waiting)
+        if sequence.num_output_tokens:
+            place = next((index for index, other in enumerate(self.waiting) if not other.num_output_tokens), place)
+        self.waiting.insert(place, sequence)
 
     def cancel(self, sequence: Sequence) -> None:
         """Frees its blocks at once: stages run steps in order, so a later step cannot disturb an earlier one."""

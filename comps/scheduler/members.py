@@ -17,8 +17,8 @@ class Peer:
     """Ends the call. The service may join again."""
 
     silent_ticks: int = 0
-    last_blamed: int = 0
-    """The latest epoch that ended because this stage could not be reached."""
+    blame: int = 0
+    """Grows with each broken link that this stage was an end of."""
 
     def send(self, directive: pb.Directive) -> None:
         self.directives.put_nowait(directive)
@@ -35,18 +35,17 @@ class Peer:
         return f"{role_name(self.status.role)} at {self.status.address}"
 
 
-def choose_stages(peers: list[Peer], num_stages: int) -> list[Peer] | None:
+def choose_stages(peers: list[Peer], num_stages: int, use_spares: bool) -> list[Peer] | None:
     """Fills the pipeline, giving a stage the place that it had or asked for. None if there are too few.
 
-    Spares wait until there has been a plan. A stage that was blamed is taken only if no other is left.
+    The stages with the least blame are taken.
     """
     free = [peer for peer in peers if peer.is_stage and not peer.is_draining]
-    if not any(peer.status.stage.epoch for peer in free):
-        free = [peer for peer in free if not peer.status.stage.spare]
+    free = [peer for peer in free if use_spares or not peer.status.stage.spare]
     if len(free) < num_stages:
         return None
-    free.sort(key=lambda peer: peer.last_blamed)
-    free = [peer for peer in free if peer.last_blamed <= free[num_stages - 1].last_blamed]
+    free.sort(key=lambda peer: peer.blame)
+    free = [peer for peer in free if peer.blame <= free[num_stages - 1].blame]
     places: dict[int, Peer] = {}
     for peer in sorted(free, key=lambda peer: -peer.status.stage.epoch):
         stage = peer.status.stage

@@ -12,13 +12,15 @@ def to_sequence(sequence_id: int, request: GenerateRequest, model: Model) -> Seq
     num_prompt = len(request.prompt_ids)
     if not num_prompt:
         raise BadInputError("the prompt is empty")
-    if request.max_tokens <= len(request.output_ids):
-        raise BadInputError("max_tokens leaves no token to generate")
-    if num_prompt + request.max_tokens > model.max_model_len:
+    room = model.max_model_len - num_prompt
+    max_tokens = min(request.max_tokens, room) if request.may_shorten else request.max_tokens
+    if max_tokens > room or len(request.output_ids) >= room:
         raise BadInputError(
             f"{num_prompt} prompt tokens and {request.max_tokens} output tokens exceed the context of "
             f"{model.max_model_len}"
         )
+    if max_tokens <= len(request.output_ids):
+        raise BadInputError("max_tokens leaves no token to generate")
     tokens = [*request.prompt_ids, *request.output_ids]
     if (largest := max(tokens)) >= model.vocab_size:
         raise BadInputError(f"token id {largest} is outside the vocabulary of {model.vocab_size}")
@@ -29,7 +31,7 @@ def to_sequence(sequence_id: int, request: GenerateRequest, model: Model) -> Seq
         sequence_id,
         tokens,
         num_prompt,
-        request.max_tokens,
+        max_tokens,
         frozenset(request.stop_token_ids),
         _images(request),
         sampling,

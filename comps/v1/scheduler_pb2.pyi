@@ -20,7 +20,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_IMAGE_LOST: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_ids", "output_ids", "images", "sampling", "max_tokens", "stop_token_ids", "resumed", "isolated")
+    __slots__ = ("request_id", "prompt_ids", "output_ids", "images", "sampling", "max_tokens", "stop_token_ids", "resumed", "isolated", "may_shorten")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,7 @@ class GenerateRequest(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     RESUMED_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
+    MAY_SHORTEN_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     output_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -39,7 +40,8 @@ class GenerateRequest(_message.Message):
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     resumed: bool
     isolated: bool
-    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[_sequence_pb2.ImageSpan, _Mapping]]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., resumed: _Optional[bool] = ..., isolated: _Optional[bool] = ...) -> None: ...
+    may_shorten: bool
+    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[_sequence_pb2.ImageSpan, _Mapping]]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., resumed: _Optional[bool] = ..., isolated: _Optional[bool] = ..., may_shorten: _Optional[bool] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
     __slots__ = ("index", "token_ids", "finish_reason", "num_cached_tokens", "detail")

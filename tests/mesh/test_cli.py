@@ -2,6 +2,7 @@ import json
 import os
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 
@@ -14,7 +15,8 @@ def test_serve_shows_its_map_and_ctrl_c_leaves_no_process(tiny_text):
     with serve(tiny_text, "--enforce-eager --quantization int8", env={"VLMESH_MAX_MODEL_LEN": "99"}) as api:
         mesh, log = api.describe(), api.process.log
         assert mesh["max_model_len"] == 99
-        assert mesh["store"].startswith("redis://127.0.0.1:")
+        assert Path(mesh["store"].removeprefix("unix://")).parent.stat().st_mode & 0o077 == 0
+        assert api.redis_process()
         assert len(api.children) == 6
         for text in ("--enforce-eager: No effect", "is serving", "llm-stage 1", "0:2", f"curl {api.url}/v1/chat"):
             assert text in log

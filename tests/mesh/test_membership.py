@@ -116,6 +116,26 @@ def test_p8_readiness_and_requests_name_the_stage_that_is_frozen_or_dead(cluster
     assert api.http.get("/live").status_code == 200
 
 
+def test_a_smaller_standby_shortens_an_open_answer_and_one_too_small_is_passed_over(cluster, text_reference):
+    cluster.replace_stages(["openvino"] * 2)
+    api = cluster.schedule(2)
+    cluster.start("llm-stage", cluster.model, "--memory", "10MB")
+    cluster.wait_until_ready()
+    small = cluster.start("llm-stage", cluster.model, "--kv-cache-memory", "64KiB")
+    cluster.wait_until_ready()
+    with frozen(cluster.stages[0].popen.pid):
+        stream = OpenRequest(api, CHAT, max_tokens=None, stop_token_ids=[POISON])
+        wait_for(lambda: api.load()["num_running"], "the request to run")
+        cluster.stages[1].popen.kill()
+        wait_for(lambda: api.members("llm-stage")[1]["pid"] == small.popen.pid, "the standby to be chosen")
+    *_, last = events = list(stream.events())
+    tokens = [token for event in events for token in token_ids(event)]
+    assert last["choices"][0]["finish_reason"] == "length"
+    assert len(tokens) + api.post("/tokenize", messages=CHAT)["count"] == api.describe()["max_model_len"] == 128
+    assert tokens == text_reference.chat(CHAT, len(tokens))
+    cluster.stages = [process for process in cluster.services if "llm-stage" in process.popen.args]
+
+
 def test_p10_a_stage_that_advertises_a_closed_port_is_named_whatever_the_order_of_starting(cluster):
     cluster.replace_stages(["openvino"])
     misled = cluster.start("llm-stage", cluster.model, "--stage-index", 1, "--advertise-host", "127.0.0.2")

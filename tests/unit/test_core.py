@@ -109,3 +109,10 @@ def test_a_long_prompt_does_not_stall_a_stream():
     (step,) = core.schedule()
     assert step.chunks[0].sequence is stream
     assert [len(chunk.token_ids) for chunk in step.chunks] == [1, 7]
+
+
+def test_an_answer_that_has_begun_goes_ahead_in_the_queue():
+    core = make_core()
+    fresh, resumed = add(core, [1]), Sequence(1, [1, 2, 3], 1, 10)
+    core.add(resumed)
+    assert list(core.waiting) == [resumed, fresh]

@@ -18,16 +18,16 @@ def test_the_stage_that_a_step_never_reached_is_blamed_after_a_timeout():
     assert verdicts([(8, 8), (8, 8)], 9)[-1] == 0
 
 
-def stage(index=None, epoch=0, spare=False, blamed=0):
+def stage(index=None, epoch=0, spare=False, blame=0):
     status = pb.Member(role=pb.ROLE_LLM_STAGE, stage={"index": index, "epoch": epoch, "spare": spare})
-    return Peer(status, last_blamed=blamed)
+    return Peer(status, blame=blame)
 
 
 def test_who_gets_a_place():
     first, second, spare = stage(0, 5), stage(1, 5), stage(spare=True)
-    assert choose_stages([stage(0), spare], 2) is None
-    assert choose_stages([spare, second], 2) == [spare, second]
-    assert choose_stages([stage(0, 4), second, first], 2) == [first, second]
-    blamed = stage(1, 5, blamed=5)
-    assert choose_stages([first, blamed, spare], 2) == [first, spare]
-    assert choose_stages([first, blamed], 2) == [first, blamed]
+    assert choose_stages([stage(0), spare], 2, use_spares=False) is None
+    assert choose_stages([spare, second], 2, use_spares=True) == [spare, second]
+    assert choose_stages([stage(0, 4), second, first], 2, use_spares=True) == [first, second]
+    blamed = stage(1, 5, blame=3)
+    assert choose_stages([first, blamed, spare], 2, use_spares=True) == [first, spare]
+    assert choose_stages([first, blamed], 2, use_spares=True) == [first, blamed]
