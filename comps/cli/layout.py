@@ -4,17 +4,15 @@ import contextlib
 import dataclasses
 from dataclasses import dataclass
 
+from ..common import host
 from ..common.devices import Gpu
 from ..common.errors import VlmeshError
 from ..llm_stage.capacity import check_tensor_parallel_size
 from ..models.family import Model
 from ..models.footprint import Footprint
 from ..scheduler.planner import NoRoomError, plan_layers
-from ..v1.membership_pb2 import Workload
 from .placement import EncoderSeat, Machine, StageSeat, place
 from .settings import LayoutOptions
-
-_ONE_STEP = Workload(max_step_tokens=1024, max_num_seqs=1, context=1024)
 
 
 @dataclass(frozen=True)
@@ -43,14 +41,16 @@ class Planner:
             advice = f"{fewest} stage(s) on devices of {self._largest() / 2**30:.3g} GiB would fit" if fewest else ""
             if not self._sizes and not self._machine.gpus:
                 advice = advice and "add hosts with --nnodes, or try --quantization int8"
-            raise NoRoomError(f"{error}; {advice}" if advice else str(error)) from None
+            shared = " Stage 0 shares its device with the encoder, unless there is one more." if self._vision else ""
+            raise NoRoomError((f"{error}; {advice}." if advice else f"{error}.") + shared) from None
 
     def count_stages(self) -> int:
         options, listed = self._options, None
         if len(options.backends) > 1:
             listed = len(options.backends)
         elif self._sizes and not options.layer_split:
-            listed = len(self._sizes) // options.tensor_parallel_size if len(self._sizes) > 1 else self.fewest_stages()
+            whole_stages = max(len(self._sizes) // options.tensor_parallel_size, 1)
+            listed = whole_stages if len(self._sizes) > 1 else self.fewest_stages()
         options = options.model_copy(update={"pipeline_parallel_size": options.pipeline_parallel_size or listed})
         return options.count_stages(self._spec.num_layers, self._spec.max_positions)
 
@@ -63,6 +63,20 @@ class Planner:
                 return num_stages
         return None
 
+    def check_devices(self, layout: Layout) -> None:
+        """For `serve`: --memory may describe less than the machine has, but not more."""
+        gpus = self._machine.gpus
+        used = {device for stage in layout.stages for device in stage.setup.devices}
+        used |= {layout.encoder.device} if layout.encoder else set()
+        if gpus and len(used) > len(gpus):
+            raise VlmeshError(f"the plan takes {len(used)} GPUs, and {len(gpus)} are visible")
+        for gpu, size in zip(gpus, self._sizes * len(gpus) if len(self._sizes) == 1 else self._sizes, strict=False):
+            if f"cuda:{gpu.index}" in used and size * self._options.gpu_memory_utilization > gpu.memory_bytes:
+                raise VlmeshError(f"--memory overstates GPU {gpu.index}, which has {gpu.memory_bytes / 2**30:.1f} GiB")
+        offloaded = sum(f.weight_bytes * f.num_offloaded_layers // f.num_layers for f in layout.footprints)
+        if offloaded > host.memory_bytes():
+            raise VlmeshError(f"--cpu-offload-gb takes {offloaded / 2**30:.0f} GiB in all, more than this host has")
+
     def _largest(self) -> int:
         return max(self._sizes or [gpu.memory_bytes for gpu in self._machine.gpus] or self._machine.cpu_pools)
 
@@ -74,18 +88,10 @@ class Planner:
         try:
             return self._attempt(options, num_stages, sizes * num_ranks if len(sizes) == 1 else sizes)
         except NoRoomError:
-            if len(sizes) == 1 and self._vision and self._encoder_needs_own_device(options, num_stages, sizes):
-                return self._attempt(options, num_stages, sizes * (num_ranks + 1))
             if self._machine.gpus or options.backend or options.quantization or options.dtype != "auto":
                 raise
         layout = self._fit(num_stages, sizes, options.model_copy(update={"dtype": "bfloat16"}))
         return dataclasses.replace(layout, note="the weights stay in bfloat16, since in float32 they would not fit")
-
-    def _encoder_needs_own_device(self, options: LayoutOptions, num_stages: int, sizes: tuple[int, ...]) -> bool:
-        """Whether it leaves stage 0 no room even for one layer."""
-        machine = self._with_sizes(sizes * num_stages * options.tensor_parallel_size)
-        (first, *_), _ = place(options, machine, [None] * num_stages, self._vision)
-        return not Footprint.of(self._spec, first.setup.capacity, _ONE_STEP, 1, first=True, last=False).fits
 
     def _attempt(self, options: LayoutOptions, num_stages: int, sizes: tuple[int, ...]) -> Layout:
         backends = options.backends if len(options.backends) > 1 else [options.backend] * num_stages

@@ -63,7 +63,9 @@ def place(
         encoder = _seat_encoder(options, vision, gpus[index] if gpus else None, shares=index == 0)
         if index and encoder.needed_bytes > budgets[index]:
             sizes = f"{encoder.needed_bytes / 2**30:.2f} GiB and its device has {budgets[index] / 2**30:.2f}"
-            raise VlmeshError(f"the encoder does not fit: it needs {sizes}")
+            raise VlmeshError(
+                f"the encoder does not fit: it needs {sizes}; raise --gpu-memory-utilization, or use a larger one"
+            )
         budgets[index] -= encoder.needed_bytes
     shared: dict[str, Any] = {
         name: value for name, value in options.model_dump().items() if name in StageOptions.model_fields

@@ -98,6 +98,8 @@ def _print_table(report: dict[str, Any]) -> None:
         sizes = format_size(encoder["weight_bytes"]), "", "", format_size(encoder["peak_bytes"])
         table.add_row("encoder", "", "torch", encoder["device"], *sizes)
     Console(markup=False, highlight=False, width=140).print(table)
+    if report["stages"][0]["devices"][0] != "cpu":
+        print("The peak is that of one GPU. Stage 0's embedding stays in host memory.")
     print(f"Context: {report['max_model_len']} tokens.")
     if report["fewest_stages"]:
         print(f"The fewest stages that fit: {report['fewest_stages']}.")

@@ -80,7 +80,9 @@ def _seats(settings: ServeSettings, model: Model, machine: Machine) -> tuple[lis
         check_tensor_parallel_size(model.decoder, settings.tensor_parallel_size)
         backends = [settings.backend] * (nodes.count_stages(settings, model.decoder) // settings.nnodes)
         return place(settings, machine, backends, None if settings.skip_tokenizer_init else model.vision)
-    layout = Planner(settings, model, machine).plan()
+    planner = Planner(settings, model, machine)
+    layout = planner.plan()
+    planner.check_devices(layout)
     if layout.note:
         log.info("%s", layout.note)
     return layout.stages, layout.encoder

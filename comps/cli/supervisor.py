@@ -16,6 +16,7 @@ from typing import NoReturn
 import psutil
 
 from ..common.errors import ERROR_PREFIX, VlmeshError
+from ..common.tasks import until_beat
 
 log = logging.getLogger(__name__)
 
@@ -155,7 +156,7 @@ class Supervisor:
     def watch(self, frozen_s: float, give_up_on_errors: bool = False) -> NoReturn:
         """Keeps the children running. An error that a restart cannot mend may end it all instead."""
         while True:
-            time.sleep(0.5)
+            time.sleep(until_beat(1))
             for child in self.children:
                 if give_up_on_errors and child.process.poll() == VlmeshError.exit_status:
                     raise VlmeshError(child.cause_of_death())

@@ -18,7 +18,8 @@ GPU_RUNTIME_BYTES = 600_000_000  # a CUDA context, library workspaces and NCCL's
 _PROBE = """
 import json, torch
 cards = [torch.cuda.get_device_properties(i) for i in range(torch.cuda.device_count())]
-print(json.dumps([[card.name, card.total_memory, card.major >= 8] for card in cards]))
+oldest = min((int(arch[3:].rstrip("af")) for arch in torch.cuda.get_arch_list() if arch[:3] == "sm_"), default=0)
+print(json.dumps([[c.name, c.total_memory, c.major >= 8, 10 * c.major + c.minor >= oldest] for c in cards]))
 """
 
 
@@ -30,6 +31,8 @@ class Gpu:
     name: str
     memory_bytes: int
     has_bfloat16: bool = True
+    has_kernels: bool = True
+    """False if the card is older than any that this build of torch was made for."""
 
 
 @functools.cache
@@ -51,6 +54,11 @@ def gpus_for(device: str) -> tuple[Gpu, ...]:
     gpus = () if device == "cpu" else visible_gpus()
     if device == "cuda" and not gpus:
         raise VlmeshError("--device cuda: no GPU is visible; check the driver and CUDA_VISIBLE_DEVICES")
+    if old := next((gpu for gpu in gpus if not gpu.has_kernels), None):
+        raise VlmeshError(
+            f"this build of torch has no kernels for GPU {old.index}, {old.name}; install one for an older CUDA, "
+            "hide the card with CUDA_VISIBLE_DEVICES, or use --device cpu"
+        )
     return gpus
 
 

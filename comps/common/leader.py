@@ -12,11 +12,12 @@ from ..v1 import membership_pb2_grpc
 from . import rpc
 from .errors import VlmeshError
 from .network import join_address
+from .tasks import run_together, until_beat
 
 FAILURE_TIMEOUT_S = 8.0
 BEATS_PER_TIMEOUT = 4
 RETRY_PAUSE_S = 0.2
-RESOLVE_S = 5.0
+RESOLVE_S = 10.0
 
 
 @dataclass(frozen=True, order=True)
@@ -42,7 +43,6 @@ class LeaderWatch:
 
     async def wait_while(self, leader: Leader | None) -> None:
         while self.leader == leader:
-            self._changed.clear()
             await self._changed.wait()
 
     async def run(self) -> None:
@@ -55,13 +55,20 @@ class LeaderWatch:
                     watchers[address] = asyncio.create_task(self._watch(address))
                 for address in watchers.keys() - addresses - self._leaders.keys():
                     watchers.pop(address).cancel()
-                pause = asyncio.create_task(asyncio.sleep(RESOLVE_S if self._leaders else RESOLVE_S / 5))
+                pause = asyncio.create_task(self._pause())
                 done, _ = await asyncio.wait([pause, *watchers.values()], return_when=asyncio.FIRST_COMPLETED)
                 for task in done:
                     task.result()
         finally:
             for task in watchers.values():
                 task.cancel()
+
+    async def _pause(self) -> None:
+        """Short while there is no leader, and cut short when one is lost."""
+        if self.leader is None:
+            await asyncio.sleep(1)
+        else:
+            await run_together(asyncio.sleep(until_beat(RESOLVE_S)), self.wait_while(self.leader))
 
     async def _watch(self, address: str) -> None:
         while True:
@@ -82,11 +89,14 @@ class LeaderWatch:
             await asyncio.sleep(RETRY_PAUSE_S)
 
     def _note(self, address: str, leader: Leader | None) -> None:
+        if leader == self._leaders.get(address):
+            return
         if leader is None:
-            self._leaders.pop(address, None)
+            del self._leaders[address]
         else:
             self._leaders[address] = leader
         self._changed.set()
+        self._changed = asyncio.Event()
 
 
 async def _resolve(name: str) -> list[str]:

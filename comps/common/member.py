@@ -15,7 +15,7 @@ from ..v1 import membership_pb2_grpc
 from . import rpc
 from .errors import VlmeshError
 from .leader import BEATS_PER_TIMEOUT, RETRY_PAUSE_S, LeaderWatch
-from .tasks import run_together
+from .tasks import run_together, until_beat
 
 log = logging.getLogger(__name__)
 
@@ -100,5 +100,5 @@ class MeshClient:
 
     async def _beat(self) -> None:
         while True:
-            await asyncio.sleep(self.leaders.failure_timeout_s / BEATS_PER_TIMEOUT)
+            await asyncio.sleep(until_beat(self.leaders.failure_timeout_s / BEATS_PER_TIMEOUT))
             self.announce()

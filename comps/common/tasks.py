@@ -1,6 +1,7 @@
-"""Running coroutines side by side."""
+"""Running coroutines side by side, and on time."""
 
 import asyncio
+import time
 from collections.abc import Coroutine
 from typing import Any
 
@@ -15,3 +16,12 @@ async def run_together(*jobs: Coroutine[Any, Any, Any]) -> None:
             task.cancel()
     for task in done:
         task.result()
+
+
+def until_beat(period_s: float) -> float:
+    """Seconds to the clock's next multiple of the period.
+
+    Waking a core costs more than the chores of an idle service, so all services do theirs at the same moments.
+    """
+    pause = period_s - time.time() % period_s
+    return pause if pause > period_s / 20 else pause + period_s  # a timer may fire a little early

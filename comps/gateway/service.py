@@ -10,7 +10,7 @@ from ..common.host import return_large_buffers
 from ..common.member import new_member
 from ..common.network import join_address, listen, reachable_host
 from ..common.service import drain_on_sigterm
-from ..common.tasks import run_together
+from ..common.tasks import run_together, until_beat
 from ..v1 import membership_pb2 as pb
 from .app import create_app
 from .connection import guarded_protocol
@@ -26,6 +26,11 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Generator[None, None, None]:
         """Signals are handled as in every other service."""
         yield
+
+    async def main_loop(self) -> None:
+        """One tick a second, where uvicorn's ten would be most of what an idle gateway does."""
+        while not await self.on_tick(0):  # noqa: ASYNC110
+            await asyncio.sleep(until_beat(1))
 
 
 async def run(settings: GatewaySettings) -> None:

@@ -1,6 +1,9 @@
 """Loads the layers of an assignment and sizes the KV pool."""
 
+import gc
+import importlib
 import logging
+import os
 
 from ..common import host
 from ..common.devices import select_gpus
@@ -32,6 +35,8 @@ class Loader:
         self._setup = set_up(settings, gpus)
         self._num_threads = settings.threads or host.default_threads()
         self._runner: Runner | None = None
+        if settings.cpu_offload_gb and gpus:  # torch would round each pinned tensor up to a power of two
+            os.environ.setdefault("PYTORCH_ALLOC_CONF", "pinned_max_round_threshold_mb:1")
         import_backend(self._setup.backend)  # now, so that a standby need not when streams wait for it
         if gpus and settings.dtype in ("auto", "bfloat16") and self._setup.precision.arithmetic == "float16":
             log.warning("%s has no bfloat16, so this stage computes in float16", gpus[0].name)
@@ -104,6 +109,12 @@ class Loader:
         return runner
 
     def _unload(self) -> None:
-        runner, self._runner = self._runner, None
-        if runner and runner.backend.ranks:
-            runner.backend.ranks.close()
+        if self._runner is None:
+            return
+        ranks, self._runner = self._runner.backend.ranks, None
+        if ranks:
+            ranks.close()
+        del ranks
+        gc.collect()
+        if self._setup.capacity.on_gpu:  # else torch would keep the card reserved
+            importlib.import_module("torch").cuda.empty_cache()

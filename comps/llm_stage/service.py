@@ -15,7 +15,7 @@ from ..common.link import StageLink
 from ..common.member import MeshClient
 from ..common.monitor import LATENCY_BUCKETS
 from ..common.service import Endpoint, drain_on_sigterm
-from ..common.tasks import run_together
+from ..common.tasks import run_together, until_beat
 from ..common.tensors import DTYPES, Array
 from ..models import open_model
 from ..v1 import membership_pb2 as pb
@@ -74,23 +74,26 @@ class Stage(stage_pb2_grpc.StageServicer):
 
     async def follow_assignments(self) -> None:
         while True:
-            assignment, is_preload = await self._assignments.get()
-            if assignment is not self._assignment:
-                continue
-            started = time.monotonic()
-            runner = await asyncio.wrap_future(self._compute_thread.submit(self._loader.load, assignment))
-            self._status.load_seconds = max(self._status.load_seconds, time.monotonic() - started)
-            if assignment is not self._assignment:
-                continue
-            self._status.weight_bytes = runner.weight_bytes if runner else 0
-            self._status.num_blocks = runner.num_blocks if runner else 0
-            self._status.kv_cache_bytes = runner.num_blocks * runner.block_bytes if runner else 0
-            if is_preload:
-                self._status.preloaded.CopyFrom(assignment.layers)
-                self._endpoint.set_state(pb.STATE_STANDBY)
-            elif runner:
-                await self._take_post(assignment, runner)
-            self.mesh.announce()
+            await self._follow(*await self._assignments.get())
+
+    async def _follow(self, assignment: pb.Assignment, is_preload: bool) -> None:
+        """A method of its own, so that no variable keeps the old layers alive while the next ones load."""
+        if assignment is not self._assignment:
+            return
+        started = time.monotonic()
+        runner = await asyncio.wrap_future(self._compute_thread.submit(self._loader.load, assignment))
+        self._status.load_seconds = max(self._status.load_seconds, time.monotonic() - started)
+        if assignment is not self._assignment:
+            return
+        self._status.weight_bytes = runner.weight_bytes if runner else 0
+        self._status.num_blocks = runner.num_blocks if runner else 0
+        self._status.kv_cache_bytes = runner.num_blocks * runner.block_bytes if runner else 0
+        if is_preload:
+            self._status.preloaded.CopyFrom(assignment.layers)
+            self._endpoint.set_state(pb.STATE_STANDBY)
+        elif runner:
+            await self._take_post(assignment, runner)
+        self.mesh.announce()
 
     async def watch_backend(self, step_timeout_s: float) -> None:
         """A stage exits if it has lost a rank, its runtime failed, or a step never ends. That tells the scheduler.
@@ -104,7 +107,7 @@ class Stage(stage_pb2_grpc.StageServicer):
                 watched, computing = self._step_under_way, 0.0
             if computing > step_timeout_s:
                 raise RestartError(f"a step took more than --step-timeout {step_timeout_s:g}")
-            await asyncio.sleep(_WATCH_S)
+            await asyncio.sleep(until_beat(_WATCH_S))
         raise RestartError(failure)
 
     async def drain(self) -> None:

@@ -6,7 +6,7 @@ import logging
 
 from ..common.leader import BEATS_PER_TIMEOUT
 from ..common.member import role_name, state_name
-from ..common.tasks import run_together
+from ..common.tasks import run_together, until_beat
 from ..models.family import Model
 from ..models.footprint import BLOCK_SIZE
 from ..v1 import membership_pb2 as pb
@@ -166,7 +166,7 @@ class Coordinator:
     async def _keep_watch(self) -> None:
         timeout = self._settings.failure_timeout
         while True:
-            await asyncio.sleep(timeout / BEATS_PER_TIMEOUT)
+            await asyncio.sleep(until_beat(timeout / BEATS_PER_TIMEOUT))
             for peer in self._watchdog.silent(self._peers):
                 self.leave(peer, f"was silent for {timeout:g} s")
             if self._plan and self.pipeline:

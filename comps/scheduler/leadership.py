@@ -8,7 +8,7 @@ from collections.abc import Callable
 from ..common.leader import BEATS_PER_TIMEOUT
 from ..common.member import MeshClient
 from ..common.service import Endpoint
-from ..common.tasks import run_together
+from ..common.tasks import run_together, until_beat
 from ..v1 import membership_pb2 as pb
 from .coordinator import Coordinator
 from .store import Lease, Snapshot, Store, StoreUnavailableError
@@ -16,7 +16,7 @@ from .store import Lease, Snapshot, Store, StoreUnavailableError
 log = logging.getLogger(__name__)
 
 LEASE_SHARE = 0.6  # of the failure timeout
-RENEWALS_PER_LEASE = 4
+RENEWALS_PER_TIMEOUT = 8
 CLAIM_PAUSE_S = 0.25
 
 
@@ -30,10 +30,12 @@ class Leadership:
         self._store = store
         self._failure_timeout_s = failure_timeout_s
         self._lease_s = LEASE_SHARE * failure_timeout_s
+        self._renewal_s = failure_timeout_s / RENEWALS_PER_TIMEOUT
         self._new_coordinator = new_coordinator
         self._holder = f"{endpoint.member.incarnation} {endpoint.member.address}"
         self._highest_epoch = 0
         self._reachable = True
+        self._saved: tuple[Lease, Snapshot] | None = None
         self._term = 0
         self._term_changed = asyncio.Event()
         self.coordinator: Coordinator | None = None
@@ -42,7 +44,7 @@ class Leadership:
         """At once if the term differs from that of the last pulse, else after a beat."""
         if last is not None and last.term == self._term:
             pause = self._failure_timeout_s / BEATS_PER_TIMEOUT
-            await run_together(self._term_changed.wait(), asyncio.sleep(pause))
+            await run_together(self._term_changed.wait(), asyncio.sleep(until_beat(pause)))
         incarnation = self._endpoint.member.incarnation
         return pb.Pulse(term=self._term, incarnation=incarnation, failure_timeout_s=self._failure_timeout_s)
 
@@ -86,26 +88,28 @@ class Leadership:
                     following = lease.holder
                     client = MeshClient(following.partition(" ")[2], self._endpoint.member)
                     joined = asyncio.create_task(client.run())
-                await asyncio.sleep(self._lease_s / RENEWALS_PER_LEASE if client and client.channel else CLAIM_PAUSE_S)
+                await asyncio.sleep(until_beat(self._renewal_s) if client and client.channel else CLAIM_PAUSE_S)
         finally:
             if joined:
                 joined.cancel()
 
     async def _keep_lease(self, coordinator: Coordinator) -> None:
-        """Returns if another scheduler has it. Each renewal also stores the state, which heals an emptied store."""
+        """Returns if another scheduler has it. A renewal also stores the state if either side changed."""
         while True:
-            self._highest_epoch = coordinator.epoch
+            self._highest_epoch = max(self._highest_epoch, coordinator.epoch)
             lease = await self._claim(may_start_afresh=True, snapshot=coordinator.snapshot)
             if lease and lease.holder != self._holder:
                 log.warning("the scheduler at %s has the lease now", lease.holder.partition(" ")[2])
                 return
-            await asyncio.sleep(self._lease_s / RENEWALS_PER_LEASE)
+            await asyncio.sleep(until_beat(self._renewal_s))
 
     async def _claim(self, may_start_afresh: bool, snapshot: Snapshot | None = None) -> Lease | None:
         try:
             lease = await self._store.claim(self._holder, self._lease_s, self._highest_epoch, may_start_afresh)
-            if snapshot and lease.holder == self._holder:
+            # Taking the lease in an emptied store raises the epoch, so the lease shows that loss too.
+            if snapshot and lease.holder == self._holder and (lease, snapshot) != self._saved:
                 await self._store.save(snapshot, self._holder)
+                self._saved = (lease, snapshot)
         except StoreUnavailableError as error:
             if self._reachable:
                 outcome = "serving goes on" if self._term else "no scheduler can take the lead"

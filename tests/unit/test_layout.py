@@ -123,3 +123,14 @@ def test_a_service_chooses_among_the_visible_gpus(monkeypatch):
     assert devices.select_gpus(DeviceSettings(device="cpu"), 2) == ()
     with pytest.raises(VlmeshError, match="of 3 visible"):
         devices.select_gpus(DeviceSettings(device="auto"), 4)
+
+
+def test_serve_refuses_devices_that_it_does_not_have(config, monkeypatch):
+    model = open_model(config("40B"))[1]
+    for gpus, cause in ((cards(2), "takes 4 GPUs, and 2 are visible"), (cards(4, 16), "overstates GPU 0")):
+        planner = Planner(PlanSettings(memory="24"), model, Machine(gpus))
+        with pytest.raises(VlmeshError, match=cause):
+            planner.check_devices(planner.plan())
+    monkeypatch.setattr(devices, "visible_gpus", lambda: (Gpu(0, "V100", GIB, False, has_kernels=False),))
+    with pytest.raises(VlmeshError, match="no kernels for GPU 0, V100"):
+        devices.gpus_for("auto")

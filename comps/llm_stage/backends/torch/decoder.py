@@ -78,9 +78,11 @@ class Decoder:
                 1, (-1, spec.head_dim)
             )
             query, key, value = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-            cache[0, slots], cache[1, slots] = _rotate(key, cos, sin).to(cache.dtype), value.to(cache.dtype)
+            new = torch.stack([_rotate(key, cos, sin), value]).to(cache.dtype)
+            # The fused kernel multiplies masked slots by zero, so one overflow would spread to other sequences.
+            cache[:, slots] = new if self._attention is SdpaAttention else new.nan_to_num_()
             x = x + self._sum(self._project(attend(_rotate(query, cos, sin), cache), layer, "out"))
-            del heads, query, key, value
+            del heads, query, key, value, new
             x = x + self._sum(self._project(self._gated(self._norm(x, layer["mlp_norm"]), layer), layer, "down"))
         if self._config.has_head:
             x = self._join_logits(_linear(self._norm(x[self._tensor(batch.logit_rows)], self._final_norm), self._head))

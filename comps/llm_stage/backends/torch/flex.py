@@ -71,6 +71,8 @@ def choose_attention(
 
     The trial writes to the first blocks of `cache`.
     """
+    if cache.shape[1] < 3 * block_size:  # too small for the trial
+        return SdpaAttention
     try:
         fused = functools.partial(FlexAttention, kernel or torch.compile(flex_attention, dynamic=True))
         cache[:, : 3 * block_size].normal_()
