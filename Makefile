@@ -24,7 +24,7 @@ serve: .venv/installed
 
 # Two workers, since a mesh test spends much of its time waiting on one starting process.
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ from ..common.errors import VlmeshError
 from ..llm_stage.capacity import Setup, set_up
 from ..llm_stage.settings import StageOptions, StageSettings
 from ..models.family import Vision
+from ..scheduler.planner import NoRoomError
 from .settings import JoinSettings, LayoutOptions
 
 _CPU_ENCODER_RUNTIME_BYTES = 1_000_000_000  # torch, transformers and a decoded picture
@@ -61,11 +62,9 @@ def place(
     if vision:
         index = len(seats) if len(seats) < len(budgets) else 0
         encoder = _seat_encoder(options, vision, gpus[index] if gpus else None, shares=index == 0)
-        if index and encoder.needed_bytes > budgets[index]:
+        if encoder.needed_bytes > budgets[index]:
             sizes = f"{encoder.needed_bytes / 2**30:.2f} GiB and its device has {budgets[index] / 2**30:.2f}"
-            raise VlmeshError(
-                f"the encoder does not fit: it needs {sizes}; raise --gpu-memory-utilization, or use a larger one"
-            )
+            raise NoRoomError(f"the encoder alone needs {sizes}" + (" within --gpu-memory-utilization" if gpus else ""))
         budgets[index] -= encoder.needed_bytes
     shared: dict[str, Any] = {
         name: value for name, value in options.model_dump().items() if name in StageOptions.model_fields

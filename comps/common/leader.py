@@ -56,7 +56,10 @@ class LeaderWatch:
                 for address in watchers.keys() - addresses - self._leaders.keys():
                     watchers.pop(address).cancel()
                 pause = asyncio.create_task(self._pause())
-                done, _ = await asyncio.wait([pause, *watchers.values()], return_when=asyncio.FIRST_COMPLETED)
+                try:
+                    done, _ = await asyncio.wait([pause, *watchers.values()], return_when=asyncio.FIRST_COMPLETED)
+                finally:
+                    pause.cancel()
                 for task in done:
                     task.result()
         finally:

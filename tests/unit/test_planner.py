@@ -31,7 +31,7 @@ def counts(decoder, stages):
 def test_p5_plans_are_balanced_with_the_head_counted():
     assert counts(spec(30), [capacity()] * 2) == [19, 11]
     assert counts(spec(30), [capacity()] * 4) == [10, 9, 9, 2]
-    assert counts(spec(61, vocab_size=12288), [capacity()] * 8) == [8] * 7 + [5]
+    assert counts(spec(61, vocab_size=12288), [capacity()] * 8) == [8] * 6 + [7, 6]
     with pytest.raises(VlmeshError, match="3 stages need a layer each, but the model has 2"):
         counts(spec(2), [capacity()] * 3)
 

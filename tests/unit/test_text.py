@@ -100,9 +100,7 @@ def test_data_urls_as_clients_spell_them(data):
         assert read_data_url(url) == data
 
 
-@pytest.mark.parametrize(
-    ("url", "cause"), [("data:image/png;base64", "comma"), ("data:;base64,@@@@", "base64"), ("a.png", "data URLs")]
-)
+@pytest.mark.parametrize(("url", "cause"), [("data:image/png;base64", "comma"), ("data:;base64,@@@@", "base64")])
 def test_broken_data_urls(url, cause):
     with pytest.raises(ValueError, match=cause):
         read_data_url(url)

@@ -74,6 +74,7 @@ class RankGroup:
         self._send({"join": np.zeros(1)})
         join_group(config, 0, store_path)
         self._replies()
+        self._heard = dict.fromkeys(self._heard, time.monotonic())  # a rank has no heartbeat while it imports torch
 
     def allocate(self, num_blocks: int) -> None:
         self._send({"num_blocks": np.array([num_blocks])})
