@@ -11,7 +11,7 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
-_M_MMAP_THRESHOLD = -3
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def _words(path: Path) -> list[str]:
@@ -65,7 +65,9 @@ def forbid_spinning() -> None:
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 
-def return_large_buffers() -> None:
+def return_large_buffers(least_bytes: int = 1 << 20) -> None:
     """Makes glibc give large buffers back when they are freed. It would keep those of the largest request for good."""
     if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 1 << 20)
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, least_bytes)
+        libc.mallopt(_M_TRIM_THRESHOLD, 4 * least_bytes)

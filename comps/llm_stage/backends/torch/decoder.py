@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, distributed
 from torch.nn import functional
 
+from ....common import host
 from ....common.tensors import BFLOAT16, Array
 from ....models.spec import FINAL_NORM, HEAD
 from ...weights import StageWeights
@@ -25,6 +26,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 }
 _LINEARS = {"qkv": ("q", "k", "v"), "out": ("out",), "gate_up": ("gate", "up"), "down": ("down",)}
 _WIDENED_VALUES = 1 << 20
+_CPU_MLP_ROWS = 256  # the MLP has by far the largest activations, and a CPU gains little from more rows at once
 
 
 class Decoder:
@@ -72,6 +74,7 @@ class Decoder:
         x = hidden.to(self._dtype)
         cos, sin = (self._tensor(table).to(self._dtype)[:, None] for table in (batch.cos, batch.sin))
         slots = self._tensor(np.concatenate([batch.slots(i, size)[past:] for i, past in enumerate(batch.num_past)]))
+        mlp_rows = _CPU_MLP_ROWS if self.device.type == "cpu" else len(x)
         attend = self._attention(batch, self._caches[0], size)
         for layer, cache in zip(self._layers, self._caches, strict=True):
             heads = self._project(self._norm(x, layer["attention_norm"]), layer, "qkv").unflatten(
@@ -83,14 +86,14 @@ class Decoder:
             cache[:, slots] = new if self._attention is SdpaAttention else new.nan_to_num_()
             x = x + self._sum(self._project(attend(_rotate(query, cos, sin), cache), layer, "out"))
             del heads, query, key, value, new
-            x = x + self._sum(self._project(self._gated(self._norm(x, layer["mlp_norm"]), layer), layer, "down"))
+            x = x + self._sum(torch.cat([self._mlp(rows, layer) for rows in x.split(mlp_rows)]))
         if self._config.has_head:
             x = self._join_logits(_linear(self._norm(x[self._tensor(batch.logit_rows)], self._final_norm), self._head))
         return x
 
-    def _gated(self, x: Tensor, layer: Layer) -> Tensor:
-        gate, up = self._project(x, layer, "gate_up").chunk(2, dim=1)
-        return _ACTIVATIONS[self._spec.activation](gate).mul_(up)
+    def _mlp(self, x: Tensor, layer: Layer) -> Tensor:
+        gate, up = self._project(self._norm(x, layer["mlp_norm"]), layer, "gate_up").chunk(2, dim=1)
+        return self._project(_ACTIVATIONS[self._spec.activation](gate).mul_(up), layer, "down")
 
     @staticmethod
     def _project(x: Tensor, layer: Layer, name: str) -> Tensor:
@@ -140,6 +143,8 @@ def prepare_device(device: torch.device, config: BackendConfig) -> None:
     torch.set_num_threads(max(config.num_threads // len(config.devices), 1))
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    else:  # a long prompt's activations would leave the heap in holes; the widened rows of a weight stay below this
+        host.return_large_buffers(5 * _WIDENED_VALUES)
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
