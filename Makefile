@@ -6,12 +6,12 @@ SEEDS ?= 0 10000
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup serve test lint format stubs constraints bench simulate soak
+.PHONY: setup serve test test-deploy test-clients images push lint format stubs constraints bench simulate soak
 
 setup: .venv/installed
 	@scripts/ensure_redis.sh
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard comps/*/requirements.txt)
+.venv/installed: pyproject.toml constraints.txt $(wildcard setup.py comps/*/requirements.txt comps/kernels/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlmesh needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt uv; }
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable . --group dev
@@ -25,6 +25,20 @@ serve: .venv/installed
 # Two workers, since a mesh test spends much of its time waiting on one starting process.
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+
+# Real containers and a real Kubernetes API server. It needs Docker, and installs the other tools.
+test-deploy: setup
+	$(BIN)/pytest tests/deploy $(ARGS)
+
+# Other people's clients, from an environment of their own.
+test-clients: setup
+	$(BIN)/pytest tests/clients $(ARGS)
+
+images:
+	deploy/images.sh build
+
+push:
+	deploy/images.sh push
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -31,6 +31,15 @@ SERVICES: dict[str, tuple[type[ServiceSettings], str]] = {
 }
 
 
+# Each of these is a module here with a function `command`, which typer reads the flags from.
+_TOOLS = {
+    "batch": "Answer a file of requests, or a folder of pictures, and resume after an interruption.",
+    "verify": "Compare our decoder with a reference, layer by layer.",
+    "swap": "Replace a service of a Compose project with another image, under load.",
+    "conformance": "Check an implementation of a role against the contract.",
+}
+
+
 def _command(module: str) -> Callable[[Any], None]:
     return lambda settings: importlib.import_module(f".{module}", __package__).run(settings)
 
@@ -56,7 +65,12 @@ def _root(context: typer.Context, version: Annotated[bool, typer.Option("--versi
         print(f"vlmesh {__version__}" if version else context.get_help())
 
 
-def build_app() -> typer.Typer:
+def _only_listed() -> None:
+    """Stands in for a command that is not the one to run. Reading all commands' flags would slow every start."""
+
+
+def build_app(only: str | None = None) -> typer.Typer:
+    """With `only`, every other command is listed but cannot be run."""
     app = typer.Typer(add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
     app.callback(invoke_without_command=True)(_root)
     for name, kind, text, argument in (
@@ -67,16 +81,25 @@ def build_app() -> typer.Typer:
         ("status", StatusSettings, "Show the services of a running mesh.", None),
         ("bench", BenchSettings, "Measure any OpenAI-compatible server.", None),
     ):
-        app.command(name, help=text)(settings_command(kind, _command(name), argument))
+        wanted = only in (None, name)
+        app.command(name, help=text)(settings_command(kind, _command(name), argument) if wanted else _only_listed)
+    for name, text in _TOOLS.items():
+        wanted = only in (None, name)
+        app.command(name, help=text)(
+            importlib.import_module(f".{name}", __package__).command if wanted else _only_listed
+        )
     for name, (service_kind, text) in SERVICES.items():
         argument = "model" if "model" in service_kind.model_fields else None
-        app.command(name, help=text)(settings_command(service_kind, _service(name), argument))
+        wanted = only in (None, name)
+        command = settings_command(service_kind, _service(name), argument) if wanted else _only_listed
+        app.command(name, help=text)(command)
     return app
 
 
 def _run() -> int:
     try:
-        return int(build_app()(prog_name="vlmesh", standalone_mode=False) or 0)
+        name = next((word for word in sys.argv[1:] if not word.startswith("-")), "")
+        return int(build_app(name)(prog_name="vlmesh", standalone_mode=False) or 0)
     except VlmeshError as error:
         print(ERROR_PREFIX + one_line(error), file=sys.stderr)
         return error.exit_status

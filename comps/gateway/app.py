@@ -1,139 +1,24 @@
-"""The gateway's routes."""
+"""Puts the gateway's routes and middleware together."""
 
-import contextlib
-import time
-from typing import Any
-
-from fastapi import APIRouter, FastAPI, Response
+from fastapi import APIRouter, FastAPI
 from fastapi.routing import APIRoute
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from .. import __version__
-from ..v1 import tokenizer_pb2
-from . import metrics
 from .admission import LimitOpenRequests, RequireKey
-from .completions import Completion
-from .errors import ApiError, ErrorBody, install_handlers
-from .http import Reply, WatchedResponse, json_route
-from .mesh_json import mesh_json
-from .prompts import chat_prompt, raw_prompt
+from .errors import ErrorBody, install_handlers
+from .http import json_route
 from .request_log import RequestLog
-from .schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .routes import Routes
 from .settings import GatewaySettings
 from .upstream import Upstream
 
 
-class Routes:
-    """A route's docstring is its description on /docs."""
-
-    def __init__(self, settings: GatewaySettings, upstream: Upstream) -> None:
-        self._settings = settings
-        self._upstream = upstream
-        self._started = int(time.time())
-
-    def _model_name(self, asked: str | None = None) -> str:
-        served = self._settings.served_model_name or self._upstream.mesh.model.name
-        if asked and asked != served:
-            message = f"the model {asked[:200]!r} does not exist; this server has {served!r}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return served
-
-    async def chat_completions(self, body: ChatBody) -> Response:
-        """Answers a chat with text and images, in one piece or as server-sent events."""
-        completion = Completion(self._upstream, body, self._model_name(body.model))
-
-        async def work(reply: Reply, stack: contextlib.ExitStack) -> None:
-            prompt = await chat_prompt(self._upstream, stack, body.messages, body.add_generation_prompt, self._settings)
-            await completion.run([prompt], reply, stack)
-
-        return WatchedResponse(work)
-
-    async def completions(self, body: CompletionBody) -> Response:
-        """Continues a text or a list of token ids. Control tokens spelled in the text are read as such."""
-        completion = Completion(self._upstream, body, self._model_name(body.model))
-
-        async def work(reply: Reply, stack: contextlib.ExitStack) -> None:
-            prompts = [await raw_prompt(self._upstream, prompt, body.add_special_tokens) for prompt in body.prompt]
-            await completion.run(prompts, reply, stack)
-
-        return WatchedResponse(work)
-
-    async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
-        """Gives the token ids of a prompt or a chat, with placeholders for its images."""
-        self._model_name(body.model)
-        if body.messages is None:
-            prompt = await raw_prompt(self._upstream, body.prompt or "", body.add_special_tokens)
-        else:
-            with contextlib.ExitStack() as stack:
-                prompt = await chat_prompt(
-                    self._upstream, stack, body.messages, body.add_generation_prompt, self._settings
-                )
-        context = self._upstream.mesh.model.max_model_len
-        return {"count": len(prompt.token_ids), "max_model_len": context, "tokens": prompt.token_ids}
-
-    async def detokenize(self, body: DetokenizeBody) -> dict[str, str]:
-        """Gives the text of token ids, control tokens included."""
-        self._model_name(body.model)
-        reply = await self._upstream.call_tokenizer("Decode", tokenizer_pb2.DecodeRequest(token_ids=body.tokens))
-        return {"prompt": reply.text}
-
-    async def models(self) -> dict[str, Any]:
-        """Lists the served model."""
-        return {"object": "list", "data": [await self.model("")]}
-
-    async def model(self, name: str) -> dict[str, Any]:
-        """Describes the served model."""
-        return {
-            "id": self._model_name(name),
-            "object": "model",
-            "created": self._started,
-            "owned_by": "vlmesh",
-            "max_model_len": self._upstream.mesh.model.max_model_len,
-        }
-
-    async def mesh(self) -> dict[str, Any]:
-        """Lists every service, with the stages' layers and the scheduler's load."""
-        mesh = await self._upstream.describe()
-        return mesh_json(mesh, self._settings.served_model_name or mesh.model.name)
-
-    async def health(self) -> Response:
-        """An empty 200 if a request can be served; else a 503 that names what is missing."""
-        self._upstream.check_serving()
-        return Response()
-
-    async def live(self) -> Response:
-        """An empty 200 for as long as the process runs."""
-        return Response()
-
-    async def version(self) -> dict[str, str]:
-        """The gateway's version."""
-        return {"version": __version__}
-
-    async def metrics(self) -> Response:
-        """Prometheus metrics of the gateway, and a summary of the mesh."""
-        mesh = None
-        with contextlib.suppress(ApiError):
-            mesh = await self._upstream.describe()
-        return Response(metrics.exposition(mesh), media_type=CONTENT_TYPE_LATEST)
-
-
 def create_app(settings: GatewaySettings, upstream: Upstream) -> FastAPI:
-    routes = Routes(settings, upstream)
     router = APIRouter(
         route_class=json_route(settings),
         responses={"4XX": {"model": ErrorBody}, "5XX": {"model": ErrorBody}},
     )
-    router.post("/v1/chat/completions")(routes.chat_completions)
-    router.post("/v1/completions")(routes.completions)
-    router.post("/tokenize")(routes.tokenize)
-    router.post("/detokenize")(routes.detokenize)
-    router.get("/v1/models")(routes.models)
-    router.get("/v1/models/{name:path}")(routes.model)
-    router.get("/v1/mesh")(routes.mesh)
-    router.get("/health")(routes.health)
-    router.get("/live")(routes.live)
-    router.get("/version")(routes.version)
-    router.get("/metrics")(routes.metrics)
+    Routes(settings, upstream).add_to(router)
     app = FastAPI(title="vlmesh", version=__version__, redoc_url=None)
     app.include_router(router)
     install_handlers(app)

@@ -1,17 +1,12 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub. Nothing in them is ever executed."""
 
-import contextlib
 import functools
 import hashlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import huggingface_hub as hub
-from huggingface_hub import errors as hub_errors
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
-
 from ..common.errors import VlmeshError
+from . import hub
 from .config import Json, read_json
 
 SINGLE_FILE = "model.safetensors"
@@ -40,11 +35,8 @@ class Checkpoint:
             raise VlmeshError(f"{model} is a file; give the folder that holds config.json")
         if model.startswith(("/", ".", "~")) or model.count("/") > 1:
             raise VlmeshError(f"there is no folder {model}")
-        with _hub_errors(model), _no_progress_bars():
-            snapshot = hub.snapshot_download(
-                model, revision=revision, allow_patterns=_SMALL_FILES, ignore_patterns=["*/*"]
-            )
-        return cls(model, Path(snapshot).name, Path(snapshot), on_hub=True)
+        snapshot = hub.download_snapshot(model, revision, _SMALL_FILES)
+        return cls(model, snapshot.name, snapshot, on_hub=True)
 
     def json(self, name: str) -> Json:
         return read_json(self.folder / name)
@@ -77,36 +69,7 @@ class Checkpoint:
             return path
         if not self.on_hub:
             raise VlmeshError(f"the checkpoint has no {shard} (looked in {self.folder}); weights must be safetensors")
-        with _hub_errors(f"{shard} of {self.name}"):
-            return Path(hub.hf_hub_download(self.name, shard, revision=self.revision))
-
-
-@contextlib.contextmanager
-def _no_progress_bars() -> Iterator[None]:
-    """Small files come in a moment, and a bar for them would stand before every one-line error."""
-    were_off = are_progress_bars_disabled()
-    if not were_off:
-        disable_progress_bars()
-    try:
-        yield
-    finally:
-        if not were_off:
-            enable_progress_bars()
-
-
-@contextlib.contextmanager
-def _hub_errors(what: str) -> Iterator[None]:
-    try:
-        yield
-    except hub_errors.GatedRepoError:
-        raise VlmeshError(f"{what} is gated: accept its terms on the hub and set HF_TOKEN") from None
-    except hub_errors.RevisionNotFoundError:
-        raise VlmeshError(f"the hub has no such --revision of {what}") from None
-    except (hub_errors.RepositoryNotFoundError, hub_errors.RemoteEntryNotFoundError, hub_errors.HFValidationError):
-        raise VlmeshError(f"cannot find {what}, on disk or on the hub; a private model needs HF_TOKEN") from None
-    except Exception as error:  # the library passes on those of its HTTP client, and of the disk
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise VlmeshError(f"cannot download {what}: {reason}") from None
+        return hub.download_file(self.name, self.revision, shard)
 
 
 def _fingerprint(folder: Path) -> str:

@@ -9,6 +9,7 @@ Shape = tuple[int, ...]
 
 EMBEDDING = "embedding.weight"
 FINAL_NORM = "norm.weight"
+FINAL_NORM_BIAS = "norm.bias"
 HEAD = "head.weight"
 
 
@@ -33,7 +34,7 @@ class RopeSpec:
 
 @dataclass(frozen=True)
 class DecoderSpec:
-    """A pre-norm decoder with RMS norms, grouped-query attention and a gated MLP."""
+    """A pre-norm decoder with grouped-query attention."""
 
     num_layers: int
     hidden_size: int
@@ -49,6 +50,23 @@ class DecoderSpec:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
+    norm: Literal["rms", "layer"] = "rms"
+    """A layer norm subtracts the mean and has a bias."""
+
+    gated: bool = True
+    """Whether the MLP is down(activation(gate x) * up x), or else down(activation(up x))."""
+
+    qk_norm: bool = False
+    """Whether each head's query and key get an RMS norm before rope."""
+
+    cross_layers: tuple[int, ...] = ()
+    """These attend to images and not to the text: no rope, always `qk_norm`, each branch times tanh(its gate)."""
+
+    max_image_rows: int = 0
+    """With `cross_layers`: the rows of the largest image."""
+
+    extra_embeddings: int = 0
+    """Tokens past `vocab_size` that can be read but never written."""
 
     def for_context(self, max_model_len: int) -> "DecoderSpec":
         """Settles longrope's factors for all sequences, since a switch in mid-sequence would leave stale keys."""
@@ -67,8 +85,8 @@ class DecoderSpec:
         """With the heads of one rank. The MLP width and the vocabulary stay whole: ranks' shares of them may differ."""
         return replace(self, num_heads=self.num_heads // num_ranks, num_kv_heads=max(self.num_kv_heads // num_ranks, 1))
 
-    def layer_shapes(self) -> dict[str, Shape]:
-        """One layer's tensors by our names. Linear weights are [out, in]."""
+    def layer_shapes(self, layer: int | None = None) -> dict[str, Shape]:
+        """One layer's tensors by our names; without a number, a text layer's. Linear weights are [out, in]."""
         hidden, query, key = self.hidden_size, self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         linears = {
             "q": (query, hidden, self.qkv_bias),
@@ -79,7 +97,15 @@ class DecoderSpec:
             "up": (self.mlp_size, hidden, self.mlp_bias),
             "down": (hidden, self.mlp_size, self.mlp_bias),
         }
+        if not self.gated:
+            del linears["gate"]
         shapes: dict[str, Shape] = {"attention_norm.weight": (hidden,), "mlp_norm.weight": (hidden,)}
+        if self.norm == "layer":
+            shapes |= {"attention_norm.bias": (hidden,), "mlp_norm.bias": (hidden,)}
+        if self.qk_norm or layer in self.cross_layers:
+            shapes |= {"q_norm.weight": (self.head_dim,), "k_norm.weight": (self.head_dim,)}
+        if layer in self.cross_layers:
+            shapes |= {"attention_gate.weight": (1,), "mlp_gate.weight": (1,)}
         for name, (rows, columns, has_bias) in linears.items():
             shapes[f"{name}.weight"] = (rows, columns)
             if has_bias:
@@ -89,13 +115,19 @@ class DecoderSpec:
     def tensors(self, layers: range) -> Iterator[tuple[str, Shape]]:
         """The names and shapes of all that the stage with these layers holds."""
         if layers.start == 0:
-            yield EMBEDDING, (self.vocab_size, self.hidden_size)
+            yield EMBEDDING, (self.num_embeddings, self.hidden_size)
         for layer in layers:
-            for name, shape in self.layer_shapes().items():
+            for name, shape in self.layer_shapes(layer).items():
                 yield f"layers.{layer}.{name}", shape
         if layers.stop == self.num_layers:
             yield FINAL_NORM, (self.hidden_size,)
+            if self.norm == "layer":
+                yield FINAL_NORM_BIAS, (self.hidden_size,)
             yield HEAD, (self.vocab_size, self.hidden_size)
+
+    @property
+    def num_embeddings(self) -> int:
+        return self.vocab_size + self.extra_embeddings
 
     @property
     def layer_parameters(self) -> int:

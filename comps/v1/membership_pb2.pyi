@@ -104,17 +104,19 @@ class Capacity(_message.Message):
     def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ...) -> None: ...
 
 class Workload(_message.Message):
-    __slots__ = ("max_step_tokens", "max_num_seqs", "context")
+    __slots__ = ("max_step_tokens", "max_num_seqs", "context", "max_cross_rows")
     MAX_STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_NUM_SEQS_FIELD_NUMBER: _ClassVar[int]
     CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    MAX_CROSS_ROWS_FIELD_NUMBER: _ClassVar[int]
     max_step_tokens: int
     max_num_seqs: int
     context: int
-    def __init__(self, max_step_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., context: _Optional[int] = ...) -> None: ...
+    max_cross_rows: int
+    def __init__(self, max_step_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., context: _Optional[int] = ..., max_cross_rows: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
-    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images", "spare", "preloaded", "load_seconds")
+    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images", "spare", "preloaded", "load_seconds", "step_version")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +136,7 @@ class StageStatus(_message.Message):
     SPARE_FIELD_NUMBER: _ClassVar[int]
     PRELOADED_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    STEP_VERSION_FIELD_NUMBER: _ClassVar[int]
     backend: str
     capacity: Capacity
     devices: _containers.RepeatedScalarFieldContainer[str]
@@ -153,7 +156,8 @@ class StageStatus(_message.Message):
     spare: bool
     preloaded: LayerRange
     load_seconds: float
-    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ..., spare: _Optional[bool] = ..., preloaded: _Optional[_Union[LayerRange, _Mapping]] = ..., load_seconds: _Optional[float] = ...) -> None: ...
+    step_version: int
+    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ..., spare: _Optional[bool] = ..., preloaded: _Optional[_Union[LayerRange, _Mapping]] = ..., load_seconds: _Optional[float] = ..., step_version: _Optional[int] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("status", "result", "prefetched", "link_failure")
@@ -274,7 +278,14 @@ class Mesh(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., unavailable: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., store: _Optional[str] = ..., steps_in_flight: _Optional[int] = ..., recovery_timeout_s: _Optional[float] = ...) -> None: ...
 
 class Model(_message.Message):
-    __slots__ = ("name", "revision", "max_model_len", "vocab_size", "stop_token_ids", "takes_images", "takes_text")
+    __slots__ = ("name", "revision", "max_model_len", "vocab_size", "stop_token_ids", "takes_images", "takes_text", "sampling_defaults")
+    class SamplingDefaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     NAME_FIELD_NUMBER: _ClassVar[int]
     REVISION_FIELD_NUMBER: _ClassVar[int]
     MAX_MODEL_LEN_FIELD_NUMBER: _ClassVar[int]
@@ -282,6 +293,7 @@ class Model(_message.Message):
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     TAKES_IMAGES_FIELD_NUMBER: _ClassVar[int]
     TAKES_TEXT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     name: str
     revision: str
     max_model_len: int
@@ -289,10 +301,11 @@ class Model(_message.Message):
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     takes_images: bool
     takes_text: bool
-    def __init__(self, name: _Optional[str] = ..., revision: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., takes_images: _Optional[bool] = ..., takes_text: _Optional[bool] = ...) -> None: ...
+    sampling_defaults: _containers.ScalarMap[str, float]
+    def __init__(self, name: _Optional[str] = ..., revision: _Optional[str] = ..., max_model_len: _Optional[int] = ..., vocab_size: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., takes_images: _Optional[bool] = ..., takes_text: _Optional[bool] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("num_running", "num_waiting", "num_blocks", "num_used_blocks", "num_pinned_images", "prompt_tokens", "cached_tokens", "preemptions", "steps")
+    __slots__ = ("num_running", "num_waiting", "num_blocks", "num_used_blocks", "num_pinned_images", "prompt_tokens", "cached_tokens", "preemptions", "steps", "guessed_tokens", "accepted_guesses")
     NUM_RUNNING_FIELD_NUMBER: _ClassVar[int]
     NUM_WAITING_FIELD_NUMBER: _ClassVar[int]
     NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
@@ -302,6 +315,8 @@ class Load(_message.Message):
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     PREEMPTIONS_FIELD_NUMBER: _ClassVar[int]
     STEPS_FIELD_NUMBER: _ClassVar[int]
+    GUESSED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_GUESSES_FIELD_NUMBER: _ClassVar[int]
     num_running: int
     num_waiting: int
     num_blocks: int
@@ -311,4 +326,6 @@ class Load(_message.Message):
     cached_tokens: int
     preemptions: int
     steps: int
-    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., num_blocks: _Optional[int] = ..., num_used_blocks: _Optional[int] = ..., num_pinned_images: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ...) -> None: ...
+    guessed_tokens: int
+    accepted_guesses: int
+    def __init__(self, num_running: _Optional[int] = ..., num_waiting: _Optional[int] = ..., num_blocks: _Optional[int] = ..., num_used_blocks: _Optional[int] = ..., num_pinned_images: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., preemptions: _Optional[int] = ..., steps: _Optional[int] = ..., guessed_tokens: _Optional[int] = ..., accepted_guesses: _Optional[int] = ...) -> None: ...

@@ -21,7 +21,7 @@ class RunResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("epoch", "number", "chunks", "token_ids", "positions", "images", "error")
+    __slots__ = ("epoch", "number", "chunks", "token_ids", "positions", "images", "error", "ended_sequence_ids", "new_images", "held_images", "views")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     CHUNKS_FIELD_NUMBER: _ClassVar[int]
@@ -29,6 +29,10 @@ class Step(_message.Message):
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    ENDED_SEQUENCE_IDS_FIELD_NUMBER: _ClassVar[int]
+    NEW_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    HELD_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    VIEWS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     chunks: _containers.RepeatedCompositeFieldContainer[Chunk]
@@ -36,21 +40,55 @@ class Step(_message.Message):
     positions: _containers.RepeatedScalarFieldContainer[int]
     images: _containers.RepeatedCompositeFieldContainer[ImageSlice]
     error: str
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageSlice, _Mapping]]] = ..., error: _Optional[str] = ...) -> None: ...
+    ended_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
+    new_images: _containers.RepeatedScalarFieldContainer[str]
+    held_images: _containers.RepeatedScalarFieldContainer[str]
+    views: _containers.RepeatedCompositeFieldContainer[View]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageSlice, _Mapping]]] = ..., error: _Optional[str] = ..., ended_sequence_ids: _Optional[_Iterable[int]] = ..., new_images: _Optional[_Iterable[str]] = ..., held_images: _Optional[_Iterable[str]] = ..., views: _Optional[_Iterable[_Union[View, _Mapping]]] = ...) -> None: ...
+
+class View(_message.Message):
+    __slots__ = ("step_row", "num_rows", "keys")
+    STEP_ROW_FIELD_NUMBER: _ClassVar[int]
+    NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    step_row: int
+    num_rows: int
+    keys: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, step_row: _Optional[int] = ..., num_rows: _Optional[int] = ..., keys: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class History(_message.Message):
+    __slots__ = ("rules", "prompt_ids", "output_ids")
+    RULES_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
+    OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
+    rules: _sequence_pb2.Rules
+    prompt_ids: _containers.RepeatedScalarFieldContainer[int]
+    output_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, rules: _Optional[_Union[_sequence_pb2.Rules, _Mapping]] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("sequence_id", "num_past", "num_tokens", "block_ids", "sampling")
+    __slots__ = ("sequence_id", "num_past", "num_tokens", "block_ids", "sampling", "num_guesses", "history", "scored_ids", "top_logprobs", "num_pooled")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_PAST_FIELD_NUMBER: _ClassVar[int]
     NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    NUM_GUESSES_FIELD_NUMBER: _ClassVar[int]
+    HISTORY_FIELD_NUMBER: _ClassVar[int]
+    SCORED_IDS_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    NUM_POOLED_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     num_past: int
     num_tokens: int
     block_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling: _sequence_pb2.Sampling
-    def __init__(self, sequence_id: _Optional[int] = ..., num_past: _Optional[int] = ..., num_tokens: _Optional[int] = ..., block_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ...) -> None: ...
+    num_guesses: int
+    history: History
+    scored_ids: _containers.RepeatedScalarFieldContainer[int]
+    top_logprobs: int
+    num_pooled: int
+    def __init__(self, sequence_id: _Optional[int] = ..., num_past: _Optional[int] = ..., num_tokens: _Optional[int] = ..., block_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., num_guesses: _Optional[int] = ..., history: _Optional[_Union[History, _Mapping]] = ..., scored_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., num_pooled: _Optional[int] = ...) -> None: ...
 
 class ImageSlice(_message.Message):
     __slots__ = ("key", "image_row", "step_row", "num_rows")
@@ -65,13 +103,31 @@ class ImageSlice(_message.Message):
     def __init__(self, key: _Optional[str] = ..., image_row: _Optional[int] = ..., step_row: _Optional[int] = ..., num_rows: _Optional[int] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("epoch", "number", "token_ids", "error")
+    __slots__ = ("epoch", "number", "token_ids", "error", "chunks")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     NUMBER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     number: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     error: str
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ...) -> None: ...
+    chunks: _containers.RepeatedCompositeFieldContainer[ChunkResult]
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., error: _Optional[str] = ..., chunks: _Optional[_Iterable[_Union[ChunkResult, _Mapping]]] = ...) -> None: ...
+
+class ChunkResult(_message.Message):
+    __slots__ = ("index", "more_token_ids", "logprobs", "scores", "pooled", "error")
+    INDEX_FIELD_NUMBER: _ClassVar[int]
+    MORE_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    SCORES_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    index: int
+    more_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logprobs: _containers.RepeatedCompositeFieldContainer[_sequence_pb2.Logprobs]
+    scores: _containers.RepeatedCompositeFieldContainer[_sequence_pb2.Logprobs]
+    pooled: _containers.RepeatedScalarFieldContainer[float]
+    error: str
+    def __init__(self, index: _Optional[int] = ..., more_token_ids: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., scores: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., pooled: _Optional[_Iterable[float]] = ..., error: _Optional[str] = ...) -> None: ...

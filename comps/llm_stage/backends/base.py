@@ -1,7 +1,7 @@
 """What a stage asks of a back end."""
 
-from dataclasses import dataclass
-from typing import Protocol
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -32,6 +32,13 @@ class BackendConfig:
         return self.layers.stop == self.spec.num_layers
 
 
+class View(NamedTuple):
+    """Rows that attend to the same images."""
+
+    rows: range
+    keys: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Batch:
     """A step's chunks as flat arrays. Chunk i has rows row_starts[i]:row_starts[i + 1], and likewise its blocks."""
@@ -47,6 +54,17 @@ class Batch:
     block_ids: Array
     block_starts: Array
     logit_rows: Array
+    state_rows: Array = field(default_factory=lambda: np.empty(0, np.int32))
+    """The rows that `Backend.final_states` will give."""
+
+    held_images: frozenset[str] = frozenset()
+    """Before it computes, a back end drops the cross-attention keys and values of every other image."""
+
+    new_images: dict[str, Array] = field(default_factory=dict)
+    """Then it makes them from these [image rows, hidden size] float32 states."""
+
+    views: tuple[View, ...] = ()
+    """A row that is in none passes the cross-attention layers unchanged."""
 
     def slots(self, chunk: int, block_size: int) -> Array:
         """Where in the pool each token of a chunk's sequence lies, up to the chunk's end."""
@@ -85,3 +103,6 @@ class Backend(Protocol):
 
         Writes the rows' keys and values to their blocks. The result may be overwritten by the next call.
         """
+
+    def final_states(self) -> Array:
+        """On the last stage: the last batch's `state_rows` after the final norm, as float32 [rows, hidden size]."""
