@@ -7,20 +7,17 @@ from ..common.errors import BadInputError
 from ..models.chat_format import ChatFormat
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
-from ..models.tokenizer_files import SENTENCEPIECE, check_tokenizer_files
+from ..models.open_codec import open_codec
+from ..models.tokenizer_files import check_tokenizer_files
 from ..v1 import tokenizer_pb2 as pb
 from ..v1.sequence_pb2 import ImageSpan, TileLayout
-from .codec import Codec
-from .library_codec import LibraryCodec
-from .sentencepiece_codec import SentencePieceCodec
 from .template import ChatTemplate, find_template
 
 
 class Prompts:
     def __init__(self, checkpoint: Checkpoint, model: Model, chat_template: str | None = None) -> None:
         files = check_tokenizer_files(checkpoint, model)
-        kind = SentencePieceCodec if files.path.name == SENTENCEPIECE else LibraryCodec
-        self.codec: Codec = kind(files, model.reserved_strings)
+        self.codec = open_codec(files, model)
         self._vision = model.vision
         self._template: ChatFormat | ChatTemplate | None = model.chat_format
         if chat_template or not model.chat_format:
