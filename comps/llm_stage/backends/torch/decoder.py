@@ -5,6 +5,7 @@ A rank holds some of the heads, of the MLP's width and of the head's rows. Ranks
 
 import functools
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,10 +14,11 @@ from torch.nn import functional
 
 from ....common import host
 from ....common.tensors import BFLOAT16, Array
-from ....models.spec import FINAL_NORM, HEAD
+from ....models.spec import FINAL_NORM, FINAL_NORM_BIAS, HEAD
 from ...weights import StageWeights
-from ..base import BackendConfig, Batch, Ranks
+from ..base import BackendConfig, Batch, Ranks, View
 from .attention import SdpaAttention
+from .cross import ImageCache
 from .layers import Layer, Layers
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -24,13 +26,30 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": functional.gelu,
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
-_LINEARS = {"qkv": ("q", "k", "v"), "out": ("out",), "gate_up": ("gate", "up"), "down": ("down",)}
 _WIDENED_VALUES = 1 << 20
 _CPU_MLP_ROWS = 256  # the MLP has by far the largest activations, and a CPU gains little from more rows at once
+
+Observer = Callable[[int, str, Array], None]
+"""Takes a layer's number, a part's name, and the part as float32 [rows, width], in the order of computing.
+
+The parts: attention_norm; q, k, v; q_norm and k_norm, if any; q_rope, k_rope; attended (the heads side by side);
+attention (after the out projection); mlp_norm; mlp; output. A cross-attention layer has no rope, gives k, v and k_norm
+first and for each new image, and the other parts but `output` for the rows that see an image, before the gates.
+"""
+
+
+class _TextRows(NamedTuple):
+    """What all self-attention layers of a step share."""
+
+    cos: Tensor
+    sin: Tensor
+    slots: Tensor
+    attend: Callable[[Tensor, Tensor], Tensor]
 
 
 class Decoder:
     ranks: Ranks | None = None
+    observer: Observer | None = None
 
     def __init__(self, config: BackendConfig, weights: StageWeights, rank: int = 0) -> None:
         self._config, self._rank, self._num_ranks = config, rank, len(config.devices)
@@ -42,14 +61,19 @@ class Decoder:
         self._weight_dtype: torch.dtype = getattr(torch, precision.weights or precision.arithmetic)
         self._kv_dtype: torch.dtype = getattr(torch, precision.kv_cache)
         self._attention: Callable[..., Callable[[Tensor, Tensor], Tensor]] = SdpaAttention
-        self._caches: list[Tensor] = []
+        self._query_size = self._spec.num_heads * self._spec.head_dim
+        self._text_layers = [number for number in config.layers if number not in config.spec.cross_layers]
+        self._caches: dict[int, Tensor] = {}
+        self.images = ImageCache(self._kv_dtype)
+        self._final_states = torch.empty(0, config.spec.hidden_size)
         load = functools.partial(self._load_layer, weights)
         self._layers = Layers(load, config.layers, self.device, config.num_offloaded_layers)
         self.weight_bytes = self._layers.num_bytes
         if config.has_head:
-            self._final_norm, self._head = (self._load(weights.read(n)).to(self.device) for n in (FINAL_NORM, HEAD))
-            self.weight_bytes += self._final_norm.nbytes + self._head.nbytes
-        values_per_block = len(config.layers) * config.block_size * self._spec.kv_values_per_token
+            names = [name for name in (FINAL_NORM, FINAL_NORM_BIAS, HEAD) if name in weights]
+            self._top = {n.removesuffix(".weight"): self._load(weights.read(n)).to(self.device) for n in names}
+            self.weight_bytes += sum(tensor.nbytes for tensor in self._top.values())
+        values_per_block = len(self._text_layers) * config.block_size * self._spec.kv_values_per_token
         self.block_bytes = values_per_block * self._kv_dtype.itemsize
 
     @torch.inference_mode()
@@ -59,49 +83,115 @@ class Decoder:
         # The fused kernel reads whole blocks, so it must find no NaN there. On a CPU untouched pages cost nothing.
         make = torch.zeros if on_gpu else torch.empty
         self._caches.clear()
-        self._caches += [make(shape, dtype=self._kv_dtype, device=self.device) for _ in self._config.layers]
-        if on_gpu:
+        self._caches |= {n: make(shape, dtype=self._kv_dtype, device=self.device) for n in self._text_layers}
+        if on_gpu and self._caches:
             from .flex import choose_attention
 
-            self._attention = choose_attention(self._caches[0], spec.num_heads, size)
+            self._attention = choose_attention(self._caches[self._text_layers[0]], spec.num_heads, size)
 
     def forward(self, batch: Batch, hidden: Array) -> Array:
         return self.run(batch, self._tensor(hidden)).cpu().float().numpy()
 
+    def final_states(self) -> Array:
+        return self._final_states.cpu().float().numpy()
+
     @torch.inference_mode()
     def run(self, batch: Batch, hidden: Tensor) -> Tensor:
-        spec, size = self._spec, self._config.block_size
-        x = hidden.to(self._dtype)
-        cos, sin = (self._tensor(table).to(self._dtype)[:, None] for table in (batch.cos, batch.sin))
-        slots = self._tensor(np.concatenate([batch.slots(i, size)[past:] for i, past in enumerate(batch.num_past)]))
-        mlp_rows = _CPU_MLP_ROWS if self.device.type == "cpu" else len(x)
-        attend = self._attention(batch, self._caches[0], size)
-        for layer, cache in zip(self._layers, self._caches, strict=True):
-            heads = self._project(self._norm(x, layer["attention_norm"]), layer, "qkv").unflatten(
-                1, (-1, spec.head_dim)
-            )
-            query, key, value = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
-            new = torch.stack([_rotate(key, cos, sin), value]).to(cache.dtype)
-            # The fused kernel multiplies masked slots by zero, so one overflow would spread to other sequences.
-            cache[:, slots] = new if self._attention is SdpaAttention else new.nan_to_num_()
-            x = x + self._sum(self._project(attend(_rotate(query, cos, sin), cache), layer, "out"))
-            del heads, query, key, value, new
-            x = x + self._sum(torch.cat([self._mlp(rows, layer) for rows in x.split(mlp_rows)]))
+        size, x = self._config.block_size, hidden.to(self._dtype)
+        self.images.keep_only(batch.held_images)
+        if self._caches:
+            cos, sin = (self._tensor(table).to(self._dtype)[:, None] for table in (batch.cos, batch.sin))
+            slots = np.concatenate([batch.slots(i, size)[past:] for i, past in enumerate(batch.num_past)])
+            attend = self._attention(batch, self._caches[self._text_layers[0]], size)
+            rows = _TextRows(cos, sin, self._tensor(slots), attend)
+        for number, layer in zip(self._config.layers, self._layers, strict=True):
+            if number in self._caches:
+                x = x + self._self_attention(number, layer, x, rows)
+                x = x + self._mlp(number, layer, x)
+            else:
+                self._add_images(number, layer, batch.new_images)
+                x = self._cross_layer(number, layer, x, batch.views)
+            self._observe(number, output=x)
         if self._config.has_head:
-            x = self._join_logits(_linear(self._norm(x[self._tensor(batch.logit_rows)], self._final_norm), self._head))
+            if len(batch.state_rows):
+                self._final_states = self._norm(x[self._tensor(batch.state_rows)], self._top, "norm")
+            else:
+                self._final_states = x.new_empty(0, x.shape[1])
+            normed = self._norm(x[self._tensor(batch.logit_rows)], self._top, "norm")
+            x = self._join_logits(_linear(normed, self._top["head"]))
         return x
 
-    def _mlp(self, x: Tensor, layer: Layer) -> Tensor:
-        gate, up = self._project(self._norm(x, layer["mlp_norm"]), layer, "gate_up").chunk(2, dim=1)
-        return self._project(_ACTIVATIONS[self._spec.activation](gate).mul_(up), layer, "down")
+    def _self_attention(self, number: int, layer: Layer, x: Tensor, rows: _TextRows) -> Tensor:
+        spec, cache = self._spec, self._caches[number]
+        normed = self._norm(x, layer, "attention_norm")
+        heads = _project(normed, layer, "qkv").unflatten(1, (-1, spec.head_dim))
+        query, key, value = heads.split([spec.num_heads, spec.num_kv_heads, spec.num_kv_heads], dim=1)
+        self._observe(number, attention_norm=normed, q=query, k=key, v=value)
+        if spec.qk_norm:
+            query, key = self._norm(query, layer, "q_norm"), self._norm(key, layer, "k_norm")
+            self._observe(number, q_norm=query, k_norm=key)
+        query, key = _rotate(query, rows.cos, rows.sin), _rotate(key, rows.cos, rows.sin)
+        new = torch.stack([key, value]).to(cache.dtype)
+        # The fused kernel multiplies masked slots by zero, so one overflow would spread to other sequences.
+        cache[:, rows.slots] = new if self._attention is SdpaAttention else new.nan_to_num_()
+        attended = rows.attend(query, cache)
+        result = self._sum(_project(attended, layer, "out"))
+        self._observe(number, q_rope=query, k_rope=key, attended=attended, attention=result)
+        return result
 
-    @staticmethod
-    def _project(x: Tensor, layer: Layer, name: str) -> Tensor:
-        product = _linear(x, layer[name])
-        return product.add_(layer[f"{name}.bias"]) if f"{name}.bias" in layer else product
+    def _add_images(self, number: int, layer: Layer, images: dict[str, Array]) -> None:
+        """Inside the step, since that is when an offloaded layer is on the device."""
+        spec = self._spec
+        for image, states in images.items():
+            heads = _project(self._tensor(states).to(self._dtype), layer, "qkv", slice(self._query_size, None))
+            key, value = heads.unflatten(1, (2, spec.num_kv_heads, spec.head_dim)).unbind(1)
+            normed = self._norm(key, layer, "k_norm")
+            self._observe(number, k=key, v=value, k_norm=normed)
+            self.images.add(image, number, normed, value)
 
-    def _norm(self, x: Tensor, weight: Tensor) -> Tensor:
-        return weight * functional.rms_norm(x.float(), weight.shape, eps=self._spec.norm_eps).to(x.dtype)
+    def _cross_layer(self, number: int, layer: Layer, x: Tensor, views: tuple[View, ...]) -> Tensor:
+        views = tuple(view for view in views if view.rows and view.keys)
+        if not views:
+            return x
+        rows = self._tensor(np.concatenate([np.arange(view.rows.start, view.rows.stop) for view in views]))
+        seeing = x[rows]
+        normed = self._norm(seeing, layer, "attention_norm")
+        query = _project(normed, layer, "qkv", slice(self._query_size)).unflatten(1, (-1, self._spec.head_dim))
+        normed_query = self._norm(query, layer, "q_norm")
+        attended = self.images.attend(number, normed_query, views)
+        result = self._sum(_project(attended, layer, "out"))
+        self._observe(number, attention_norm=normed, q=query, q_norm=normed_query, attended=attended, attention=result)
+        seeing = seeing + layer["attention_gate"].to(x.dtype).tanh() * result
+        seeing = seeing + layer["mlp_gate"].to(x.dtype).tanh() * self._mlp(number, layer, seeing)
+        return x.index_copy(0, rows, seeing)
+
+    def _mlp(self, number: int, layer: Layer, x: Tensor) -> Tensor:
+        normed = self._norm(x, layer, "mlp_norm")
+        if self.device.type == "cpu" and len(x) > _CPU_MLP_ROWS:
+            result = self._sum(torch.cat([self._mlp_part(rows, layer) for rows in normed.split(_CPU_MLP_ROWS)]))
+        else:
+            result = self._sum(self._mlp_part(normed, layer))
+        self._observe(number, mlp_norm=normed, mlp=result)
+        return result
+
+    def _mlp_part(self, x: Tensor, layer: Layer) -> Tensor:
+        activation = _ACTIVATIONS[self._spec.activation]
+        if not self._spec.gated:
+            return _project(activation(_project(x, layer, "up")), layer, "down")
+        gate, up = _project(x, layer, "gate_up").chunk(2, dim=1)
+        return _project(activation(gate).mul_(up), layer, "down")
+
+    def _norm(self, x: Tensor, layer: Layer, name: str) -> Tensor:
+        """Of our norms, layer norms and no others have a bias."""
+        weight, bias, eps = layer[name], layer.get(f"{name}.bias"), self._spec.norm_eps
+        if bias is None:
+            return weight * functional.rms_norm(x.float(), weight.shape, eps=eps).to(x.dtype)
+        return functional.layer_norm(x.float(), weight.shape, weight.float(), bias.float(), eps).to(x.dtype)
+
+    def _observe(self, number: int, **parts: Tensor) -> None:
+        if self.observer:
+            for name, part in parts.items():
+                self.observer(number, name, part.flatten(1).to("cpu", torch.float32, copy=True).numpy())
 
     def _sum(self, part: Tensor) -> Tensor:
         if self._num_ranks > 1:
@@ -129,8 +219,15 @@ class Decoder:
         return torch.from_numpy(array).to(self._weight_dtype)
 
     def _load_layer(self, weights: StageWeights, number: int) -> Layer:
-        layer = {n: self._load(weights.read(f"layers.{number}.{n}.weight")) for n in ("attention_norm", "mlp_norm")}
-        for name, modules in _LINEARS.items():
+        widening = {"gate_up": ("gate", "up")} if self._spec.gated else {"up": ("up",)}
+        linears = {"qkv": ("q", "k", "v"), "out": ("out",), **widening, "down": ("down",)}
+        projections = {module for modules in linears.values() for module in modules}
+        layer = {
+            name.removesuffix(".weight"): self._load(weights.read(f"layers.{number}.{name}"))
+            for name in self._spec.layer_shapes(number)
+            if name.split(".")[0] not in projections
+        }
+        for name, modules in linears.items():
             weight, bias = weights.read_linear(number, *modules)
             layer[name] = self._load(weight)
             # The results of out and down are summed over ranks, so only one may add the bias.
@@ -145,6 +242,14 @@ def prepare_device(device: torch.device, config: BackendConfig) -> None:
         torch.cuda.set_device(device)
     else:  # a long prompt's activations would leave the heap in holes; the widened rows of a weight stay below this
         host.return_large_buffers(5 * _WIDENED_VALUES)
+
+
+def _project(x: Tensor, layer: Layer, name: str, outputs: slice | None = None) -> Tensor:
+    weight, bias = layer[name], layer.get(f"{name}.bias")
+    if outputs:
+        weight, bias = weight[outputs], None if bias is None else bias[outputs]
+    product = _linear(x, weight)
+    return product if bias is None else product.add_(bias)
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:

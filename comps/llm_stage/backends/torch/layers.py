@@ -33,8 +33,10 @@ class Layers:
             self._runtime: Any = torch.get_device_module(device)
             self._copy_stream = self._runtime.Stream()
             self._filled = [self._runtime.Event() for _ in range(OFFLOAD_SLOTS)]
+            # A cross-attention layer has a few tensors more than the others.
+            tensors = {name: tensor for layer in self._layers for name, tensor in layer.items()}
             self._slots = [
-                {name: torch.empty_like(tensor, device=device) for name, tensor in self._layers[0].items()}
+                {name: torch.empty_like(tensor, device=device) for name, tensor in tensors.items()}
                 for _ in range(OFFLOAD_SLOTS)
             ]
 

@@ -85,13 +85,16 @@ class RankGroup:
         if self._broken:
             raise VlmeshError(self._broken)
         try:
-            self._send(vars(batch))
+            self._send(orders.from_batch(batch))
             on_device = torch.from_numpy(hidden).to(self._decoder.device)
             distributed.broadcast(on_device, src=0)
             return self._decoder.run(batch, on_device).cpu().float().numpy()
         except Exception as error:
             self._broken = f"a tensor-parallel step failed: {error}"
             raise VlmeshError(self._broken) from error
+
+    def final_states(self) -> Array:
+        return self._decoder.final_states()
 
     def failure(self, silence_s: float) -> str:
         for rank, (worker, pipe) in enumerate(zip(self._workers, list(self._heard), strict=False), 1):

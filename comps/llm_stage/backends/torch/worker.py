@@ -18,7 +18,7 @@ from ....common.logs import configure_logging
 from ....models import open_model
 from ...precision import Precision
 from ...weights import StageWeights
-from ..base import BackendConfig, Batch
+from ..base import BackendConfig
 from . import orders
 from .decoder import Decoder
 from .ranks import join_group
@@ -58,7 +58,7 @@ def serve(rank: int, store_path: str, settings: str, replies: IO[str]) -> None:
         elif "num_blocks" in order:
             decoder.allocate(int(order["num_blocks"][0]))
         else:
-            batch = Batch(**{name: array.copy() for name, array in order.items()})
+            batch = orders.to_batch(order)
             hidden = torch.empty(len(batch.cos), config.spec.hidden_size, device=decoder.device)
             distributed.broadcast(hidden, src=0)
             decoder.run(batch, hidden)
