@@ -8,8 +8,9 @@ from ...models.family import Vision
 from .base import Tower, configure_torch
 from .idefics3 import Idefics3Tower
 from .internvl import InternVLTower
+from .mllama import MllamaTower
 
-_TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3Tower, "internvl": InternVLTower}
+_TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3Tower, "internvl": InternVLTower, "mllama": MllamaTower}
 
 
 def load_tower(
