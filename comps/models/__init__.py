@@ -3,14 +3,13 @@
 import dataclasses
 from collections.abc import Callable
 
-from pydantic import BaseModel, NonNegativeInt
-
 from ..common.errors import VlmeshError
-from . import idefics3, internvl, internvl_hf
+from . import idefics3, internvl, internvl_hf, mllama
 from .checkpoint import Checkpoint
-from .config import Json, parse
+from .config import Json
 from .decoders import DECODERS, read_text_model
 from .family import Model
+from .generation_config import sampling_defaults, stop_token_ids
 from .tokenizer_files import check_tokenizer_files
 
 __all__ = ["FAMILIES", "check_tokenizer_files", "open_model", "read_model"]
@@ -20,12 +19,9 @@ FAMILIES: dict[str, Callable[[Checkpoint, Json], Model]] = {
     "idefics3": idefics3.read,
     "internvl": internvl_hf.read,
     "internvl_chat": internvl.read,
+    "mllama": mllama.read,
 }
 _DECODER_KEYS = ("text_config", "llm_config")
-
-
-class _Stops(BaseModel):
-    eos_token_id: NonNegativeInt | list[NonNegativeInt] | None = None
 
 
 def read_model(checkpoint: Checkpoint) -> Model:
@@ -35,7 +31,11 @@ def read_model(checkpoint: Checkpoint) -> Model:
         raise VlmeshError(f"model type {model_type!r} is not supported; these are: {', '.join(sorted(FAMILIES))}")
     _refuse_quantised(config)
     model = FAMILIES[model_type](checkpoint, config)
-    return dataclasses.replace(model, stop_token_ids=model.stop_token_ids + _configured_stops(checkpoint, config))
+    return dataclasses.replace(
+        model,
+        stop_token_ids=model.stop_token_ids + stop_token_ids(checkpoint, _sections(config)),
+        sampling_defaults=model.sampling_defaults | sampling_defaults(checkpoint),
+    )
 
 
 def open_model(name: str, revision: str | None = None) -> tuple[Checkpoint, Model]:
@@ -55,14 +55,3 @@ def _refuse_quantised(config: Json) -> None:
             raise VlmeshError(
                 f"{name} checkpoints are not supported; use the original weights with --quantization int8"
             )
-
-
-def _configured_stops(checkpoint: Checkpoint, config: Json) -> tuple[int, ...]:
-    sources = [
-        ("generation_config.json", checkpoint.optional_json("generation_config.json")),
-        *(("config.json", section) for section in _sections(config)),
-    ]
-    for where, values in sources:
-        if (stops := parse(_Stops, values, where).eos_token_id) is not None:
-            return tuple(stops) if isinstance(stops, list) else (stops,)
-    return ()

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from ..v1.sequence_pb2 import TileLayout
 from .chat_format import ChatFormat
@@ -27,6 +27,9 @@ class Vision(ABC):
     frame_tokens: tuple[str, ...] = ()
     """Other tokens that `expand` writes, if a tokenizer might lack them or not mark them as special."""
 
+    text_turns_as_strings: bool = False
+    """Whether the chat template wants a message without images as one string, and not as a list of parts."""
+
     num_parameters: int
     """Of the tower's layers that run, and of the projector."""
 
@@ -42,7 +45,10 @@ class Vision(ABC):
 
     @abstractmethod
     def expand(self, layout: TileLayout) -> str:
-        """The text that takes the marker's place, with one placeholder for each embedding row."""
+        """The text that takes the marker's place, with one placeholder for each embedding row.
+
+        With cross-attention there is one for the whole image.
+        """
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,15 @@ class Model:
 
     prefers_sentencepiece: bool = False
     """Whether tokenizer.model overrules a tokenizer.json that lies beside it."""
+
+    stop_strings: tuple[str, ...] = ()
+    """Texts that end a chat answer and are no single tokens."""
+
+    sampling_defaults: dict[str, float] = field(default_factory=dict, hash=False)
+    """From generation_config.json, by the names of the API."""
+
+    stored_int8: bool = False
+    """Whether the checkpoint is an OpenVINO IR with 8-bit weights."""
 
     @property
     def required_tokens(self) -> tuple[str, ...]:

@@ -6,6 +6,7 @@ import math
 import numpy as np
 import openvino as ov
 
+from ....common.errors import VlmeshError
 from ....common.tensors import Array
 from ...weights import StageWeights
 from ..base import BackendConfig, Batch, Ranks
@@ -31,6 +32,8 @@ class OpenVinoBackend:
     ranks: Ranks | None = None
 
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
+        if config.spec.cross_layers:
+            raise VlmeshError("the OpenVINO back end has no cross-attention; use --backend torch")
         self._has_head = config.has_head
         constants = Constants(config.precision)
         model = GraphBuilder(config, weights, constants).build()
@@ -66,11 +69,17 @@ class OpenVinoBackend:
             "max_context_len": np.array((batch.num_past + np.diff(batch.row_starts)).max(), np.int32),
         }
         if self._has_head:
-            inputs["logit_rows"] = batch.logit_rows
+            inputs |= {"logit_rows": batch.logit_rows, "state_rows": batch.state_rows}
         for name, value in inputs.items():
             self._request.set_tensor(self._ports[name], ov.Tensor(value))
         with contextlib.nullcontext() if self._repacked else self._spill.sweeping():
             self._request.infer(share_outputs=True)
         self._repacked = True
-        output: Array = self._request.get_output_tensor().data
+        return self._output(0)
+
+    def final_states(self) -> Array:
+        return self._output(1).astype(np.float32)
+
+    def _output(self, index: int) -> Array:
+        output: Array = self._request.get_output_tensor(index).data
         return output.reshape(len(output), output.shape[-1])

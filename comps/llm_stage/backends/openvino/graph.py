@@ -11,7 +11,7 @@ import openvino.opset13 as op
 from openvino._offline_transformations import paged_attention_transformation
 from openvino.op.util import Variable, VariableInfo
 
-from ....models.spec import FINAL_NORM, HEAD
+from ....models.spec import HEAD
 from ...weights import StageWeights
 from ..base import BackendConfig
 from .constants import Constants, Node, ints
@@ -24,6 +24,7 @@ class GraphBuilder:
         self._constants = constants
         self._parameters: list[Node] = []
         self._states: list[Node] = []
+        self._vectors: dict[str, Node] = {}
         self._hidden = self._parameter("inputs_embeds", [-1, -1, self._spec.hidden_size], np.float32)
         self._cos = self._parameter("cos", [-1, 1, 1, self._spec.head_dim], np.float32)
         self._sin = self._parameter("sin", [-1, 1, 1, self._spec.head_dim], np.float32)
@@ -35,12 +36,14 @@ class GraphBuilder:
     def build(self) -> ov.Model:
         x = self._hidden
         for layer in self._config.layers:
-            x = op.add(x, self._attention(self._norm(x, f"layers.{layer}.attention_norm.weight"), layer))
-            x = op.add(x, self._mlp(self._norm(x, f"layers.{layer}.mlp_norm.weight"), layer))
+            x = op.add(x, self._attention(self._norm(x, f"layers.{layer}.attention_norm"), layer))
+            x = op.add(x, self._mlp(self._norm(x, f"layers.{layer}.mlp_norm"), layer))
+        outputs = [x]
         if self._config.has_head:
-            x = self._norm(op.gather(x, self._parameter("logit_rows", [-1], np.int32), 0), FINAL_NORM)
-            x = op.matmul(x, self._constants.matrix(self._weights.read(HEAD)), False, True)
-        model = ov.Model([op.result(x)], self._states, self._parameters)
+            rows = [self._parameter(name, [-1], np.int32) for name in ("logit_rows", "state_rows")]
+            sampled, states = (self._norm(op.gather(x, numbers, 0), "norm") for numbers in rows)
+            outputs = [op.matmul(sampled, self._constants.matrix(self._weights.read(HEAD)), False, True), states]
+        model = ov.Model([op.result(output) for output in outputs], self._states, self._parameters)
         paged_attention_transformation(model)
         return model
 
@@ -55,25 +58,43 @@ class GraphBuilder:
         product = op.matmul(x, self._constants.matrix(weight), False, True)
         return product if bias is None else op.add(product, self._constants.vector(bias))
 
+    def _vector(self, name: str) -> Node:
+        if name not in self._vectors:
+            self._vectors[name] = self._constants.vector(self._weights.read(name))
+        return self._vectors[name]
+
     def _norm(self, x: Node, name: str) -> Node:
+        if self._spec.norm == "rms":
+            return self._rms_norm(x, name)
+        normed = op.mvn(x, ints(-1), True, self._spec.norm_eps, "inside_sqrt")
+        return op.add(op.multiply(normed, self._vector(f"{name}.weight")), self._vector(f"{name}.bias"))
+
+    def _rms_norm(self, x: Node, name: str) -> Node:
         """Spelled as the plug-in expects, so that it becomes one operation."""
         mean_square = op.reduce_mean(op.power(x, np.float32(2)), ints(-1), True)
         scale = op.divide(np.float32(1), op.sqrt(op.add(mean_square, np.float32(self._spec.norm_eps))))
-        return op.multiply(self._constants.vector(self._weights.read(name)), op.multiply(x, scale))
+        return op.multiply(self._vector(f"{name}.weight"), op.multiply(x, scale))
 
     def _mlp(self, x: Node, layer: int) -> Node:
+        if not self._spec.gated:
+            return self._linear(self._activate(self._linear(x, layer, "up")), layer, "down")
         gate, up = op.split(self._linear(x, layer, "gate", "up"), -1, 2).outputs()
+        return self._linear(op.multiply(self._activate(gate), up), layer, "down")
+
+    def _activate(self, x: Node) -> Node:
         activation = self._spec.activation
-        gate = op.swish(gate) if activation == "silu" else op.gelu(gate, "erf" if activation == "gelu" else "tanh")
-        return self._linear(op.multiply(gate, up), layer, "down")
+        return op.swish(x) if activation == "silu" else op.gelu(x, "erf" if activation == "gelu" else "tanh")
 
     def _attention(self, x: Node, layer: int) -> Node:
         spec = self._spec
         widths = (count * spec.head_dim for count in (spec.num_heads, spec.num_kv_heads, spec.num_kv_heads))
         query, key, value = (
-            op.transpose(op.reshape(part, ints(0, 0, -1, spec.head_dim), True), ints(0, 2, 1, 3))
+            op.reshape(part, ints(0, 0, -1, spec.head_dim), True)
             for part in op.variadic_split(self._linear(x, layer, "q", "k", "v"), -1, ints(*widths)).outputs()
         )
+        if spec.qk_norm:
+            query, key = self._rms_norm(query, f"layers.{layer}.q_norm"), self._rms_norm(key, f"layers.{layer}.k_norm")
+        query, key, value = (op.transpose(heads, ints(0, 2, 1, 3)) for heads in (query, key, value))
         keys, values = self._remember(self._rotate(key), f"key.{layer}"), self._remember(value, f"value.{layer}")
         attended = op.scaled_dot_product_attention(self._rotate(query), keys, values, self._mask)
         return self._linear(op.reshape(op.transpose(attended, ints(0, 2, 1, 3)), ints(0, 0, -1), True), layer, "out")
