@@ -1,16 +1,30 @@
 """Settings that several services share. Each field is a flag and a VLMESH_* variable of the same name."""
 
+import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, ByteSize, Field, model_validator
-from pydantic_settings import BaseSettings, SettingsConfigDict
+from pydantic import AfterValidator, ByteSize, Field, TypeAdapter, ValidationError, field_validator, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_settings import BaseSettings, EnvSettingsSource, PydanticBaseSettingsSource, SettingsConfigDict
+
+from .errors import VlmeshError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SCHEDULER_PORT = 50051
 
+
+@dataclass(frozen=True)
+class Fallback:
+    """Marks a field with OPEA's variable for it, which counts when neither the flag nor our own variable is given."""
+
+    variable: str
+
+
 DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
 Port = Annotated[int, Field(ge=0, le=65535)]
+HttpPort = Annotated[Port, Fallback("LVM_PORT")]
 Size = Annotated[ByteSize, Field(gt=0)]
 
 
@@ -22,6 +36,37 @@ def _check_address(address: str) -> str:
 
 
 Address = Annotated[str, AfterValidator(_check_address)]
+
+
+def _unwrap(text: str) -> str:
+    """Without the byte-order mark and the line end that a value brings along from a file."""
+    text = text.removeprefix("\ufeff")
+    return text if "\n" in text[:-1] else text.rstrip("\r\n")  # in a longer text, such as a template, lines count
+
+
+class _Variables(EnvSettingsSource):
+    def get_field_value(self, field: FieldInfo, field_name: str) -> tuple[Any, str, bool]:
+        value, key, is_complex = super().get_field_value(field, field_name)
+        return _unwrap(value or "") or None, key, is_complex
+
+    def __call__(self) -> dict[str, Any]:
+        values = super().__call__()
+        for name, field in self.settings_cls.model_fields.items():
+            if name not in values and name not in self.current_state and (value := _fallback(field)):
+                values[name] = value
+        return values
+
+
+def _fallback(field: FieldInfo) -> str | None:
+    name = next((mark.variable for mark in field.metadata if isinstance(mark, Fallback)), "")
+    value = _unwrap(os.environ.get(name, ""))
+    if not value or value.startswith("tcp://"):  # Kubernetes sets LVM_PORT so wherever a Service is named lvm
+        return None
+    try:
+        TypeAdapter(field.rebuild_annotation()).validate_python(value)
+    except ValidationError as error:  # later on, it would be blamed on a variable that nobody set
+        raise VlmeshError(f"{name} {value}: {error.errors()[0]['msg'].replace('Input should', 'it should')}") from None
+    return value
 
 
 class Settings(BaseSettings):
@@ -37,9 +82,28 @@ class Settings(BaseSettings):
         protected_namespaces=(),
     )
 
+    @classmethod
+    def settings_customise_sources(
+        cls,
+        settings_cls: type[BaseSettings],
+        init_settings: PydanticBaseSettingsSource,
+        env_settings: PydanticBaseSettingsSource,
+        dotenv_settings: PydanticBaseSettingsSource,
+        file_secret_settings: PydanticBaseSettingsSource,
+    ) -> tuple[PydanticBaseSettingsSource, ...]:
+        return init_settings, _Variables(settings_cls)
+
+    @field_validator("api_key", "mesh_token", mode="before", check_fields=False)
+    @classmethod
+    def _unwrap_secret(cls, value: object) -> object:
+        """As in --api-key "$(cat key.txt)"."""
+        return _unwrap(value) if isinstance(value, str) else value
+
 
 class ModelOptions(Settings):
-    model: str = Field(DEFAULT_MODEL, min_length=1, description="A Hugging Face model name, or a folder.")
+    model: Annotated[str, Fallback("LLM_MODEL_ID")] = Field(
+        DEFAULT_MODEL, min_length=1, description="A Hugging Face model name, or a folder."
+    )
     revision: str | None = Field(None, description="A branch, tag or commit of the model on the hub.")
 
 
