@@ -12,7 +12,7 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from ..v1 import membership_pb2 as pb
 from . import rpc
 from .errors import VlmeshError
-from .member import MeshClient, new_member
+from .member import MeshClient, new_member, role_name
 from .monitor import start_monitor
 from .network import join_address, listen, reachable_host
 from .settings import GrpcServiceSettings
@@ -44,7 +44,7 @@ class Endpoint:
         host = settings.advertise_host or reachable_host(settings.host)
         self.member.address = join_address(host, port)
         self.member.metrics_address = join_address(
-            host, start_monitor(settings.host, settings.metrics_port, self.ready)
+            host, start_monitor(settings.host, settings.metrics_port, self.ready, role_name(role))
         )
 
     def ready(self) -> bool:

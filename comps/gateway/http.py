@@ -1,8 +1,9 @@
 """Reads request bodies within limits, and stops a request's work when its client goes away."""
 
 import asyncio
-import codecs
 import contextlib
+import json
+import time
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
@@ -12,6 +13,7 @@ from fastapi.routing import APIRoute
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
+from ..common import latencies
 from ..common.tasks import run_together
 from .errors import ApiError, as_api_error
 from .request_log import CLIENT_GONE, note_outcome
@@ -66,11 +68,11 @@ def _is_deeper(value: Any, limit: int) -> bool:
 
 
 def _parse(body: bytearray, max_depth: int) -> Any:
-    if body.startswith(codecs.BOM_UTF8):
-        del body[: len(codecs.BOM_UTF8)]
+    encoding = json.detect_encoding(body)  # Windows writes byte-order marks, and its PowerShell UTF-16
     try:
+        text = body if encoding == "utf-8" else body.decode(encoding).encode()
         # Unlike the json module, this limits nesting and refuses half a surrogate pair.
-        value = pydantic_core.from_json(body, allow_inf_nan=False, cache_strings="keys")
+        value = pydantic_core.from_json(text, allow_inf_nan=False, cache_strings="keys")
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if _is_deeper(value, max_depth):
@@ -98,6 +100,8 @@ def json_route(options: GatewayOptions) -> type[APIRoute]:
 class Reply:
     """Sends one JSON response, or a stream of events."""
 
+    _FILLER = b": keep-alive\n\n"
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send = scope, receive, send
         self._streaming = self._silent = False
@@ -114,7 +118,7 @@ class Reply:
             self._silent = True
             await asyncio.sleep(KEEP_ALIVE_S)
             if self._silent:
-                await self._send({"type": "http.response.body", "body": b": keep-alive\n\n", "more_body": True})
+                await self._send({"type": "http.response.body", "body": self._FILLER, "more_body": True})
 
     async def end_events(self) -> None:
         await self._write(b"[DONE]", more=False)
@@ -150,9 +154,14 @@ class WatchedResponse(Response):
     What the work enters on the exit stack is closed when the response ends, whichever way it does.
     """
 
-    def __init__(self, work: Callable[[Reply, contextlib.ExitStack], Awaitable[None]]) -> None:
+    def __init__(
+        self,
+        work: Callable[[Reply, contextlib.ExitStack], Awaitable[None]],
+        new_reply: Callable[[Scope, Receive, Send], Reply] = Reply,
+    ) -> None:
         super().__init__()
         self._work = work
+        self._new_reply = new_reply
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watch() -> None:
@@ -160,10 +169,11 @@ class WatchedResponse(Response):
                 pass
 
         async def work() -> None:
-            reply = Reply(scope, receive, send)
+            reply, started = self._new_reply(scope, receive, send), time.perf_counter()
             try:
                 with contextlib.ExitStack() as stack:
                     await self._work(reply, stack)
+                latencies.WHOLE.append(time.perf_counter() - started)
             except Exception as error:
                 await reply.fail(as_api_error(error))
             note_outcome(scope, 200)

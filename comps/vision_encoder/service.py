@@ -1,10 +1,11 @@
 """The vision encoder's process."""
 
 import asyncio
+import time
 
 import grpc
 
-from ..common import host, rpc
+from ..common import host, latencies, rpc
 from ..common.devices import select_gpus
 from ..common.errors import VlmeshError
 from ..common.service import Endpoint, serve_calls
@@ -40,10 +41,12 @@ class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
 
     async def Embed(self, request: pb.EmbedRequest, context: rpc.Context) -> None:
         self._num_embedding += 1
+        started = time.perf_counter()
         try:
             embeddings = await self._encoder.embed(request.key)
             if embeddings is None:
                 await context.abort(grpc.StatusCode.NOT_FOUND, "it has neither the image nor its embeddings")
+            latencies.WHOLE.append(time.perf_counter() - started)
             for frame in to_frames(embeddings):
                 await context.write(frame)
         finally:
