@@ -1,14 +1,21 @@
-"""From an image file to an upright RGB picture."""
+"""From an image file to an upright sRGB picture."""
 
 import io
 
-import numpy as np
+import pi_heif
+import PIL
 from PIL import ExifTags, Image, UnidentifiedImageError
 
 from ..common.errors import BadInputError
+from .colour import to_srgb
+from .formats import FORMATS, format_name, why_refused
 
-# Only formats that Pillow decodes by itself: for some others it would start a program such as Ghostscript.
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF")
+DECODER = f"2 pillow {PIL.__version__} heif {pi_heif.__version__}"
+"""Goes into every image's key. Raise the first number with any change that gives a file other pixels."""
+
+MAX_SIDE = 200_000  # resizing needs memory by the length of a side, however thin the picture is
+
+_PNG_DEPTH_AT = 24
 
 # What puts a picture upright, by its EXIF orientation.
 _TURNS = {
@@ -27,17 +34,32 @@ Image.MAX_IMAGE_PIXELS = None  # `decode` has a limit of its own, with a message
 def decode(data: bytes, max_pixels: int) -> Image.Image:
     try:
         picture = Image.open(io.BytesIO(data), formats=FORMATS)
+        size = f"{picture.width}x{picture.height}"
         if picture.width * picture.height > max_pixels:
-            raise BadInputError(f"the image has {picture.width}x{picture.height} pixels; the limit is {max_pixels}")
+            raise BadInputError(f"the image has {size} pixels; the limit is {max_pixels}")
+        if max(picture.size) > MAX_SIDE:
+            raise BadInputError(f"the image has {size} pixels; the limit for a side is {MAX_SIDE}")
         picture.load()
-        turn = _turn(picture)
-        return _to_rgb(picture if turn is None else picture.transpose(turn))
+        turn, num_bits = _turn(picture), _depth(picture, data)
+        return to_srgb(picture if turn is None else picture.transpose(turn), num_bits)
     except BadInputError:
         raise
-    except UnidentifiedImageError:
-        raise BadInputError(f"cannot decode the image: it is not {', '.join(FORMATS[:-1])} or {FORMATS[-1]}") from None
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file
-        raise BadInputError(f"cannot decode the image: {error}") from None
+        raise BadInputError(f"cannot decode the image: {_cause(data, error)}") from None
+
+
+def _cause(data: bytes, error: Exception) -> str:
+    name = format_name(data)
+    if isinstance(error, UnidentifiedImageError):
+        return f"the {name} file is damaged, cut short or of an unusual kind" if name else why_refused(data)
+    return f"the {name or 'image'} file is damaged or cut short ({str(error).strip()})"
+
+
+def _depth(picture: Image.Image, data: bytes) -> int | None:
+    if picture.format == "TIFF":
+        depth = picture.getexif().get(ExifTags.Base.BitsPerSample)
+        return depth if isinstance(depth, int) else None
+    return data[_PNG_DEPTH_AT] if picture.format == "PNG" else None
 
 
 def _turn(picture: Image.Image) -> Image.Transpose | None:
@@ -46,15 +68,3 @@ def _turn(picture: Image.Image) -> Image.Transpose | None:
         return _TURNS.get(picture.getexif().get(ExifTags.Base.Orientation, 1))
     except Exception:  # broken metadata does not make a broken picture
         return None
-
-
-def _to_rgb(picture: Image.Image) -> Image.Image:
-    if picture.mode.startswith("I;16"):  # Pillow would clip these at 255
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-    elif picture.mode in ("I", "F"):  # these state no range, so take the narrowest usual one that holds them
-        values = np.nan_to_num(np.asarray(picture, np.float32), posinf=0).clip(0)
-        white = next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-        picture = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
-    if picture.has_transparency_data:
-        picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
-    return picture.convert("RGB")

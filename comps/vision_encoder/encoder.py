@@ -15,7 +15,7 @@ from ..common.tensors import Array
 from ..models.family import Vision
 from ..v1.sequence_pb2 import TileLayout
 from .cache import LruCache
-from .decoding import decode
+from .decoding import DECODER, decode
 from .towers.base import Tower
 
 HITS = Counter("vlmesh_encoder_cache_hits", "Embeddings that were cached or already being made.")
@@ -47,7 +47,7 @@ class Encoder:
     def __init__(self, vision: Vision, tower: Tower, revision: str, cache_bytes: int, max_pixels: int) -> None:
         self._vision = vision
         self._tower = tower
-        self._salt = f"{revision} {tower.dtype}"
+        self._salt = f"{revision} {tower.dtype} {DECODER}"
         self._max_pixels = max_pixels
         self._sizes: LruCache[tuple[int, int]] = LruCache(_KNOWN_SIZES)  # a chat sends its images again each turn
         self._embeddings: LruCache[Array] = LruCache(cache_bytes)
@@ -103,8 +103,10 @@ class Encoder:
 
     async def _encode(self, key: str, held: _Held) -> Array:
         async with self._turn:
-            tiles = await asyncio.wrap_future(self._tower_thread.submit(self._cut, held))
-            rows = [await asyncio.wrap_future(self._tower_thread.submit(self._encode_tile, tile)) for tile in tiles]
+            submit = self._tower_thread.submit
+            pieces = await asyncio.wrap_future(submit(self._cut, held))
+            num_tiles = held.layout.num_tiles // len(pieces)  # tiles that attend to each other come in one piece
+            rows = [await asyncio.wrap_future(submit(self._encode_piece, piece, num_tiles)) for piece in pieces]
         embeddings = np.concatenate(rows)
         self._embeddings.put(key, embeddings, embeddings.nbytes)
         return embeddings
@@ -112,9 +114,9 @@ class Encoder:
     def _cut(self, held: _Held) -> Array:
         return self._tower.cut(decode(held.data, self._max_pixels), held.layout)
 
-    def _encode_tile(self, tile: Array) -> Array:
+    def _encode_piece(self, piece: Array, num_tiles: int) -> Array:
         started = time.perf_counter()
-        rows = self._tower.encode(tile)
+        rows = self._tower.encode(piece)
         BUSY.inc(time.perf_counter() - started)
-        TILES.inc()
+        TILES.inc(num_tiles)
         return rows

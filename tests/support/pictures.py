@@ -19,6 +19,15 @@ def disc(colour, width=640, height=480):
     return picture
 
 
+def turned(picture, orientation):
+    """The picture as a camera stores it under this EXIF orientation, and the tag."""
+    pixels = np.asarray(picture)
+    pixels = pixels[:: -1 if orientation in (3, 4, 7, 8) else 1, :: -1 if orientation in (2, 3, 6, 7) else 1]
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return Image.fromarray(pixels.swapaxes(0, 1) if orientation > 4 else pixels), exif
+
+
 def file_bytes(picture, format="PNG", **options):
     buffer = io.BytesIO()
     picture.save(buffer, format, **options)
