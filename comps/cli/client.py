@@ -1,4 +1,4 @@
-"""A small client of OpenAI-compatible servers, for `chat`, `status` and `bench`."""
+"""A small client of OpenAI-compatible servers, for `chat`, `status`, `bench` and `batch`."""
 
 import base64
 import contextlib
@@ -58,6 +58,11 @@ class Client:
             value: Json = response.json()
             return value
 
+    async def post(self, path: str, body: Json) -> httpx.Response:
+        """The response, whatever its status."""
+        with self._errors():
+            return await self._http.post(path, content=json.dumps(body), headers={"Content-Type": "application/json"})
+
     async def first_model(self) -> str:
         try:
             return str((await self.get("/v1/models"))["data"][0]["id"])
@@ -80,11 +85,7 @@ class Client:
 
     def _check(self, response: httpx.Response) -> None:
         if not response.is_success:
-            try:
-                message = _message(response.json())
-            except ValueError:
-                message = response.text[:200]
-            raise VlmeshError(f"{response.url.path} answered {response.status_code}: {message}")
+            raise VlmeshError(f"{response.url.path} answered {response.status_code}: {error_message(response)}")
 
     @contextlib.contextmanager
     def _errors(self) -> Iterator[None]:
@@ -104,6 +105,13 @@ async def _lines(response: httpx.Response) -> AsyncIterator[bytes]:
         for line in lines:
             yield line
     yield pending
+
+
+def error_message(response: httpx.Response) -> str:
+    try:
+        return _message(response.json())
+    except ValueError:
+        return response.text[:200] or response.reason_phrase
 
 
 def _message(body: Any) -> str:
