@@ -1,0 +1,13 @@
+# InternVL2-40B on exactly five GPUs of 24 GiB. The encoder shares stage 0's, which gets fewer layers.
+# `vlmesh plan OpenGVLab/InternVL2-40B --memory 24,24,24,24,24` shows the split.
+model: OpenGVLab/InternVL2-40B
+encoder:
+  shareStage0: true
+stage:
+  pipelineParallelSize: 5
+  gpu: true
+  resources: {requests: {cpu: "2", memory: 16Gi}, limits: {memory: 32Gi}}
+  tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
+modelCache:  # so that a pod that is replaced need not download its shards again
+  kind: shared
+  size: 150Gi

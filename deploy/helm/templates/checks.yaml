@@ -1,0 +1,29 @@
+{{- /* Values that each fit the schema, but not each other. */ -}}
+{{- $v := .Values -}}
+{{- $external := or $v.redis.url $v.existingSecrets.redisUrl.name -}}
+{{- if and $v.redis.bundled $external -}}
+  {{- fail "an external Redis needs redis.bundled=false" -}}
+{{- else if not (or $v.redis.bundled $external) -}}
+  {{- fail "redis.bundled=false needs redis.url or existingSecrets.redisUrl.name" -}}
+{{- end -}}
+{{- $quantized := dig "settings" "quantization" "" $v.stage -}}
+{{- if and (or $v.stage.gpu (gt (int $v.stage.tensorParallelSize) 1)) (or $quantized (has $v.stage.backend (list "openvino" "native"))) -}}
+  {{- fail "stage.gpu and stage.tensorParallelSize need the torch back end, and no quantization" -}}
+{{- end -}}
+{{- if $v.encoder.shareStage0 -}}
+  {{- if or (not $v.encoder.enabled) $v.encoder.gpu $v.encoder.image $v.encoder.autoscaling.enabled (gt (int $v.encoder.replicas) 1) -}}
+    {{- fail "encoder.shareStage0 needs encoder.enabled, and leaves the encoder no gpu, image, replicas or autoscaling of its own" -}}
+  {{- end -}}
+{{- end -}}
+{{- range $name := list "gateway" "tokenizer" "encoder" -}}
+  {{- $own := get $v $name -}}
+  {{- if and $own.autoscaling.enabled (lt (int $own.autoscaling.maxReplicas) (int $own.replicas)) -}}
+    {{- fail (printf "%s.autoscaling.maxReplicas is below %s.replicas" $name $name) -}}
+  {{- end -}}
+{{- end -}}
+{{- if and $v.modelCache.existingClaim (ne $v.modelCache.kind "shared") -}}
+  {{- fail "modelCache.existingClaim needs modelCache.kind=shared" -}}
+{{- end -}}
+{{- if and $v.modelCache.offline (eq $v.modelCache.kind "pod") -}}
+  {{- fail "modelCache.offline needs a cache that is full already: modelCache.kind=shared or node" -}}
+{{- end -}}

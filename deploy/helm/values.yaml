@@ -1,0 +1,110 @@
+# docs/kubernetes.md explains these values, and values.schema.json checks them.
+
+model: HuggingFaceTB/SmolVLM-256M-Instruct  # a hub name, or a folder under /cache
+revision: ""  # pin a commit: a pod that starts after the branch has moved is refused by the others
+apiKey: ""
+settings: {}  # flags of every service, without the dashes, as in {dtype: float32, log-format: json}
+
+global:
+  HF_TOKEN: ""
+  http_proxy: ""
+  https_proxy: ""
+  no_proxy: ""
+  monitoring: false  # a ServiceMonitor, for the Prometheus operator
+
+image:  # REGISTRY/vlmesh-COMPONENT:TAG, as `make push` names them
+  registry: localhost
+  tag: ""  # default: the chart's appVersion
+  pullPolicy: IfNotPresent
+  pullSecrets: []  # names
+
+existingSecrets:  # each with a name takes the place of what the chart would store
+  hfToken: {name: "", key: HF_TOKEN}
+  apiKey: {name: "", key: api-key}
+  meshToken: {name: "", key: mesh-token}
+  redisPassword: {name: "", key: redis-password}  # of the bundled Redis; it must be safe in a URL
+  redisUrl: {name: "", key: redis-url}
+  tls: {name: ""}  # ca.crt, tls.crt and tls.key, for mutual TLS between the services
+
+# Every component also takes: image (a whole reference), settings (its own flags), env, volumes, volumeMounts,
+# nodeSelector, tolerations, affinity, topologySpreadConstraints, priorityClassName, runtimeClassName,
+# podLabels and podAnnotations. Redis takes all but settings.
+gateway:
+  replicas: 2
+  resources: {requests: {cpu: 250m, memory: 256Mi}, limits: {memory: 2Gi}}
+  autoscaling: {enabled: false, maxReplicas: 8, targetCPUUtilization: 70}
+
+tokenizer:
+  replicas: 1
+  resources: {requests: {cpu: 100m, memory: 256Mi}, limits: {memory: 2Gi}}
+  autoscaling: {enabled: false, maxReplicas: 4, targetCPUUtilization: 70}
+
+scheduler:
+  replicas: 2  # one leads
+  resources: {requests: {cpu: 250m, memory: 128Mi}, limits: {memory: 1Gi}}
+
+encoder:
+  enabled: true  # false for a text model
+  replicas: 1
+  gpu: false
+  shareStage0: false  # run in stage 0's container and on its GPU; of this section only `settings` then counts
+  # surge: whether an upgrade starts a new pod before it ends an old one. Default: unless the pod takes a GPU.
+  resources: {requests: {cpu: "1", memory: 2Gi}, limits: {memory: 4Gi}}
+  autoscaling: {enabled: false, maxReplicas: 4, targetCPUUtilization: 70}
+
+stage:
+  pipelineParallelSize: 2
+  tensorParallelSize: 1
+  standbys: 0
+  backend: ""  # openvino, torch or native; default: as `vlmesh llm-stage` chooses
+  gpu: false  # one per rank
+  # surge: as for the encoder
+  shmSize: 1Gi  # /dev/shm, for NCCL; what is used counts against the memory limit
+  resources: {requests: {cpu: "1", memory: 2Gi}, limits: {memory: 4Gi}}  # on a CPU, the limit sizes the KV pool
+
+gpuResource: nvidia.com/gpu
+
+redis:
+  bundled: true
+  url: ""  # of an external one; or existingSecrets.redisUrl
+  image: redis:7.4-alpine
+  resources: {requests: {cpu: 50m, memory: 32Mi}, limits: {memory: 256Mi}}
+
+modelCache:  # mounted at /cache
+  kind: pod  # pod: lost with it. shared: one ReadWriteMany volume. node: a folder on each node
+  existingClaim: ""  # shared: instead of a new claim
+  storageClass: ""  # shared
+  size: 100Gi  # shared
+  hostPath: /var/cache/vlmesh  # node: it must exist, and user 1000 must be able to write to it
+  offline: false  # it is full already: mount it read-only, and never call the hub
+
+timeouts:  # seconds
+  startup: 600  # for a process to answer at all; no probe limits a download
+  rollout: 3600  # for a new pod to download and load, before Kubernetes reports the upgrade as stuck
+  drain: 300  # for an old pod to finish its requests, or to serve on while its successor loads
+  recovery: 900  # for requests to wait while a lost pod is replaced
+
+service:
+  type: ClusterIP
+  port: 8000
+  annotations: {}
+
+ingress:
+  enabled: false
+  className: ""
+  host: ""
+  tlsSecret: ""
+  annotations: {}  # added to those for ingress-nginx: large bodies, no buffering, long reads
+
+networkPolicy:
+  enabled: true
+  gatewayFrom: []  # NetworkPolicy peers that may call the gateway; default: all
+  metricsFrom: [{namespaceSelector: {}}]  # who may scrape, with global.monitoring
+
+disruptionBudgets: true
+
+serviceMonitor:
+  interval: 15s
+  labels: {}
+
+podSecurityContext: {runAsUser: 1000, runAsGroup: 1000, fsGroup: 1000}
