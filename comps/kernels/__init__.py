@@ -1,0 +1,51 @@
+"""Kernels in C for x86-64 Linux, built once for each instruction set. This module only says which build can run."""
+
+import functools
+import os
+from importlib.machinery import EXTENSION_SUFFIXES
+from pathlib import Path
+
+from ..common.errors import VlmeshError
+
+VARIABLE = "VLMESH_INSTRUCTION_SET"
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+_NEEDED_FLAGS = {"avx512_vnni": _AVX512 | {"avx512_vnni"}, "avx512": _AVX512, "avx2": _AVX2}
+
+
+@functools.cache
+def _cpu_flags() -> frozenset[str]:
+    try:
+        with open("/proc/cpuinfo") as lines:
+            return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
+    except OSError:
+        return frozenset()
+
+
+def library_path(name: str) -> Path | None:
+    """The build for an instruction set, if the install has it."""
+    paths = (Path(__file__).with_name(f"_{name}{suffix}") for suffix in EXTENSION_SUFFIXES)
+    return next((path for path in paths if path.exists()), None)
+
+
+def instruction_sets() -> list[str]:
+    """Those that this CPU has and that were built, the fastest first."""
+    return [name for name, flags in _NEEDED_FLAGS.items() if flags <= _cpu_flags() and library_path(name)]
+
+
+def unavailable() -> str:
+    """Why the kernels cannot run here, or ""."""
+    if not _cpu_flags() >= _AVX2:
+        return "the native kernels need Linux and an x86-64 CPU with AVX2"
+    if not instruction_sets():
+        return "the native kernels were not built; install a C compiler, then vlmesh again"
+    return ""
+
+
+def instruction_set() -> str:
+    """The one in use: the fastest, unless the environment names another. "" if the kernels are unavailable."""
+    usable, wanted = instruction_sets(), os.environ.get(VARIABLE)
+    if usable and wanted and wanted not in usable:
+        raise VlmeshError(f"{VARIABLE} is {wanted!r}, and this machine runs only {', '.join(usable)}")
+    return (wanted or usable[0]) if usable else ""

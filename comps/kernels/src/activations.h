@@ -1,0 +1,28 @@
+// Rows of activations, rounded for a product with a packed matrix.
+#pragma once
+
+#include "pool.h"
+#include "rotation.h"
+
+// The most rows that go through a matrix together: enough to hide the reading of weights, few enough to stay in L2.
+#define MAX_ROWS 192
+
+// One group of one row. Rounded rows are laid out as [groups][rows].
+typedef struct {
+    int8_t values[GROUP];
+    float scale;
+    int32_t offset;  // takes away what WEIGHT_ZERO adds to a product with these values
+} Rounded;
+
+typedef struct {
+    const float *weight, *bias;  // with a bias it is a layer norm, else an RMS norm
+} Norm;
+
+// `to` may be `from`.
+void normalize(float *to, const float *from, int width, Norm norm, float epsilon);
+
+void round_rows(Pool *pool, Rounded *to, const float *from, int num_rows, int width);
+
+// Row i is row picks[i] of `from`, or without `picks` row i.
+void normalize_and_round_rows(Pool *pool, Rounded *to, const float *from, const int32_t *picks, int num_rows,
+                              int width, Norm norm, float epsilon);

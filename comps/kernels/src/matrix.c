@@ -1,0 +1,117 @@
+// Rounds weights and lays them out as matrix.h describes.
+#include "matrix.h"
+
+#include <math.h>
+#include <string.h>
+
+#define ROWS_PER_TASK PANEL
+
+typedef struct {
+    const Matrix *matrix;
+    int first, count;
+    const void *weights;
+    Format format;
+    const float *biases;
+} Packing;
+
+static void read_group(Floats x[GROUP_VECTORS], const Packing *job, int row, int group) {
+    int width = job->matrix->num_inputs, count = smaller(width - group * GROUP, GROUP);
+    size_t start = (size_t)row * width + group * GROUP;
+    if (job->format == FLOAT32) {
+        load_rotated(x, (const float *)job->weights + start, count);
+        return;
+    }
+    const uint16_t *narrow = (const uint16_t *)job->weights + start;
+    uint16_t padded[GROUP];
+    if (count < GROUP) narrow = memcpy(memset(padded, 0, sizeof padded), narrow, count * sizeof *narrow);
+    if (job->format == FLOAT16) {
+        for (int i = 0; i < GROUP_VECTORS; i++) x[i] = load_halves(narrow + i * LANES);
+    } else {
+        uint32_t wide[GROUP];
+        for (int i = 0; i < GROUP; i++) wide[i] = (uint32_t)narrow[i] << 16;
+        memcpy(x, wide, sizeof wide);
+    }
+    rotate(x);
+}
+
+static void pack_bytes(uint8_t *group, int slot, const Floats x[GROUP_VECTORS]) {
+    uint32_t quads[GROUP / 4];
+    for (int i = 0; i < GROUP_VECTORS; i++) store_bytes(quads + i * LANES / 4, to_nearest_ints(x[i]));
+    for (int i = 0; i < GROUP / 4; i++) ((uint32_t *)group)[i * PANEL + slot] = quads[i] ^ 0x80808080;
+}
+
+// The level nearest to each magnitude, or else its index.
+INLINE Floats nearest_level(Floats magnitudes, int as_index) {
+    Floats result = splat(as_index ? 7 : LEVELS[7] - WEIGHT_ZERO);
+    UNROLLED for (int i = 6; i >= 0; i--) {
+        Floats border = splat((LEVELS[i] + LEVELS[i + 1]) / 2.0f - WEIGHT_ZERO);
+        result = where_less(magnitudes, border, splat(as_index ? i : LEVELS[i] - WEIGHT_ZERO), result);
+    }
+    return result;
+}
+
+// Tries factors around the one that puts the largest weight on the last level, and refits each by least squares.
+static float best_factor(const Floats x[GROUP_VECTORS]) {
+    float peak = largest_magnitude(x), best = 0, most_explained = 0;
+    if (peak < 1e-3f) return 0;
+    for (int reach = 90; reach <= 160; reach += 5) {
+        Floats cross = splat(0), squares = splat(0);
+        UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
+            Floats level = nearest_level(magnitude(x[i]) * (reach / peak), 0);
+            cross = multiply_add(level, magnitude(x[i]), cross);
+            squares = multiply_add(level, level, squares);
+        }
+        float product = total(cross), factor = product / total(squares);
+        if (factor * product > most_explained) most_explained = factor * product, best = factor;
+    }
+    return best;
+}
+
+static void pack_nibbles(uint8_t *group, int slot, const Floats x[GROUP_VECTORS]) {
+    float factor = best_factor(x);
+    uint32_t quads[GROUP / 4];
+    for (int i = 0; i < GROUP_VECTORS; i++) {
+        Floats index = nearest_level(magnitude(x[i]) * (factor ? 1 / factor : 0), 1);
+        store_bytes(quads + i * LANES / 4, to_nearest_ints(where_less(x[i], splat(0), index + 8.0f, index)));
+    }
+    for (int i = 0; i < GROUP / 8; i++) ((uint32_t *)group)[i * PANEL + slot] = quads[2 * i] | quads[2 * i + 1] << 4;
+    uint16_t halves[LANES];
+    store_halves(halves, splat(factor));
+    memcpy(group + PANEL * GROUP / 2 + slot * sizeof *halves, halves, sizeof *halves);
+}
+
+static void pack_row(const Packing *job, int row) {
+    const Matrix *matrix = job->matrix;
+    int output = (job->first + row) % matrix->num_outputs, half = (job->first + row) / matrix->num_outputs;
+    int slot = output % panel_outputs(matrix) + half * LANES;
+    PanelHead *head = (PanelHead *)panel_at(matrix, output / panel_outputs(matrix));
+    Floats x[GROUP_VECTORS];
+    float peak = 1e-30f;
+    for (int group = 0; group < num_groups(matrix); group++) {
+        read_group(x, job, row, group);
+        peak = fmaxf(peak, largest_magnitude(x));
+    }
+    head->scales[slot] = peak / 127;
+    head->biases[slot] = job->biases ? job->biases[row] : 0;
+    for (int group = 0; group < num_groups(matrix); group++) {
+        read_group(x, job, row, group);
+        for (int i = 0; i < GROUP_VECTORS; i++) x[i] *= 127 / peak;
+        uint8_t *to = (uint8_t *)(head + 1) + group * group_bytes(matrix->bits);
+        (matrix->bits == 8 ? pack_bytes : pack_nibbles)(to, slot, x);
+    }
+}
+
+static void pack_rows(const void *argument, int index, int next, int thread) {
+    const Packing *job = argument;
+    for (int row = index * ROWS_PER_TASK; row < smaller((index + 1) * ROWS_PER_TASK, job->count); row++)
+        pack_row(job, row);
+}
+
+size_t matrix_bytes(const Matrix *matrix) { return num_panels(matrix) * panel_bytes(matrix); }
+
+void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,
+                 const float *biases) {
+    Packing job = {matrix, first, count, weights, format, biases};
+    pool_run(pool, pack_rows, &job, divide_up(count, ROWS_PER_TASK));
+    pool_rest(pool);
+}

@@ -1,0 +1,25 @@
+// Threads that share out numbered tasks. The caller is thread 0, and only one thread at a time may call.
+#pragma once
+
+#define EXPORT __attribute__((visibility("default")))
+
+typedef struct Pool Pool;
+
+// `next` is the task that this thread will probably get after `index`, or -1. It is for prefetching.
+typedef void Task(const void *job, int index, int next, int thread);
+
+EXPORT Pool *pool_new(int num_threads);
+EXPORT void pool_free(Pool *pool);
+int pool_size(const Pool *pool);
+
+// Returns when all tasks are done. The workers then spin for a moment, in wait for the next job.
+void pool_run(Pool *pool, Task *task, const void *job, int num_tasks);
+
+// The same on the calling thread alone, unless the job is `worth_sharing`.
+void pool_run_if(int worth_sharing, Pool *pool, Task *task, const void *job, int num_tasks);
+
+// Sends the workers to sleep at once. Every exported function that runs a job ends with it.
+void pool_rest(Pool *pool);
+
+// The first of the tasks that a thread starts with.
+int pool_share_start(const Pool *pool, int thread, int num_tasks);
