@@ -2,13 +2,14 @@
 
 import hashlib
 import hmac
+from collections.abc import Collection
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from .errors import ApiError
 
-PROBES = ("/health", "/live", "/metrics")
+PROBES = ("/health", "/live", "/metrics", "/v1/health_check", "/v1/statistics")
 
 
 def _digest(key: str) -> bytes:
@@ -17,14 +18,15 @@ def _digest(key: str) -> bytes:
 
 
 class RequireKey:
-    def __init__(self, app: ASGIApp, key: str) -> None:
+    def __init__(self, app: ASGIApp, key: str, open_paths: Collection[str] = ()) -> None:
         self._app = app
+        self._open_paths = {*PROBES, *open_paths}
         self._digest = _digest(key)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         is_known = hmac.compare_digest(_digest(key.strip()), self._digest) and scheme.lower() == "bearer"
-        if is_known or scope["path"] in PROBES:
+        if is_known or scope["path"] in self._open_paths:
             await self._app(scope, receive, send)
         else:
             message = "the API key is missing or wrong; send it in the header Authorization: Bearer KEY"

@@ -118,7 +118,9 @@ def linking(url):
 def test_the_key_guards_every_route_but_the_probes(api):
     paths = {*api.http.get("/openapi.json").json()["paths"], "/docs", "/openapi.json", "/nothing", "/health/"}
     with httpx.Client(base_url=api.url, trust_env=False) as stranger:
-        assert {p for p in paths if stranger.get(p).status_code != 401} == {"/health", "/live", "/metrics"}
+        probes = {"/health", "/live", "/metrics", "/v1/health_check", "/v1/statistics"}
+        assert {p for p in paths if stranger.get(p).status_code != 401} == probes
+        assert stranger.get("/").is_success  # the page, which then asks for the key
         for value in (f"Bearer {KEY}x", f"Bearer {KEY[:-1]}", f"Basic {KEY}", KEY, "Bearer", b"Bearer \xff"):
             assert stranger.get("/version", headers={"Authorization": value}).status_code == 401
     with pytest.raises(openai.AuthenticationError) as caught:
