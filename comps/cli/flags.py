@@ -74,9 +74,10 @@ def _option(name: str, field: FieldInfo) -> Any:
     if field.annotation is bool:
         names = f"{flag(name)}/--no-{flag(name)[2:]}" if field.default else flag(name)
         return Annotated[bool | None, typer.Option(names, help=field.description, show_default=False)]
-    if typing.get_origin(field.annotation) is list:
-        return Annotated[list[str] | None, typer.Option(flag(name), metavar="FILE", help=field.description)]
     types = list(_types(field.annotation))
+    if typing.get_origin(field.annotation) is list:
+        item = "FILE" if Path in types else "TEXT"
+        return Annotated[list[str] | None, typer.Option(flag(name), metavar=item, help=field.description)]
     choices = [str(choice) for kind in types if typing.get_origin(kind) is Literal for choice in typing.get_args(kind)]
     metavar = "|".join(choices) or next((word for kind, word in _METAVARS.items() if kind in types), "TEXT")
     default = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default

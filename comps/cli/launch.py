@@ -11,6 +11,7 @@ import time
 from typing import Any
 from urllib.parse import quote
 
+from .. import kernels
 from ..common.errors import VlmeshError
 from ..models.checkpoint import Checkpoint
 from ..scheduler.store import RedisStore, StoreUnavailableError
@@ -64,6 +65,7 @@ class Launcher:
         self._supervisor = supervisor
         self._shared = shared | {"revision": checkpoint.revision if checkpoint.on_hub else None}
         inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith("VLMESH_")}
+        inherited |= {name: os.environ[name] for name in [kernels.VARIABLE] if name in os.environ}
         self._environment = inherited | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 
     def start(self, role: str, name: str = "", /, **own: object) -> None:

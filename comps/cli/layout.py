@@ -30,6 +30,7 @@ class Planner:
     def __init__(self, options: LayoutOptions, model: Model, machine: Machine) -> None:
         check_tensor_parallel_size(model.decoder, options.tensor_parallel_size)
         self._options, self._spec, self._machine = options, model.decoder, machine
+        self._model = model
         self._vision = None if options.skip_tokenizer_init else model.vision
         self._sizes = tuple(map(int, options.memory or ()))
 
@@ -95,7 +96,7 @@ class Planner:
 
     def _attempt(self, options: LayoutOptions, num_stages: int, sizes: tuple[int, ...]) -> Layout:
         backends = options.backends if len(options.backends) > 1 else [options.backend] * num_stages
-        stages, encoder = place(options, self._with_sizes(sizes), backends, self._vision)
+        stages, encoder = place(options, self._with_sizes(sizes), backends, self._vision, self._model)
         capacities = [stage.setup.capacity for stage in stages]
         layers, workload = plan_layers(self._spec, capacities, options)
         footprints = [Footprint.of_layers(self._spec, c, workload, r) for c, r in zip(capacities, layers, strict=True)]

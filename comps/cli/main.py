@@ -36,6 +36,7 @@ _TOOLS = {
     "batch": "Answer a file of requests, or a folder of pictures, and resume after an interruption.",
     "verify": "Compare our decoder with a reference, layer by layer.",
     "swap": "Replace a service of a Compose project with another image, under load.",
+    "stage-with-encoder": "Run stage 0 and a vision encoder on one GPU, for a container that must hold both.",
     "conformance": "Check an implementation of a role against the contract.",
 }
 
@@ -86,7 +87,7 @@ def build_app(only: str | None = None) -> typer.Typer:
     for name, text in _TOOLS.items():
         wanted = only in (None, name)
         app.command(name, help=text)(
-            importlib.import_module(f".{name}", __package__).command if wanted else _only_listed
+            importlib.import_module(f".{name.replace('-', '_')}", __package__).command if wanted else _only_listed
         )
     for name, (service_kind, text) in SERVICES.items():
         argument = "model" if "model" in service_kind.model_fields else None

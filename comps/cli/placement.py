@@ -10,7 +10,7 @@ from ..common.devices import GPU_RUNTIME_BYTES, Gpu, gpus_for
 from ..common.errors import VlmeshError
 from ..llm_stage.capacity import Setup, set_up
 from ..llm_stage.settings import StageOptions, StageSettings
-from ..models.family import Vision
+from ..models.family import Model, Vision
 from ..scheduler.planner import NoRoomError
 from .settings import JoinSettings, LayoutOptions
 
@@ -27,8 +27,7 @@ class Machine:
 
     @classmethod
     def detect(cls, options: LayoutOptions | JoinSettings) -> "Machine":
-        cpu_only = options.quantization or "openvino" in (options.backend or "")
-        gpus = () if cpu_only else gpus_for(options.device)
+        gpus = () if options.needs_cpu(options.backend) else gpus_for(options.device)
         return cls(gpus, () if gpus else (max(host.memory_bytes() - _LIGHT_SERVICES_BYTES, 0),))
 
 
@@ -50,7 +49,11 @@ class EncoderSeat:
 
 
 def place(
-    options: LayoutOptions | JoinSettings, machine: Machine, backends: Sequence[str | None], vision: Vision | None
+    options: LayoutOptions | JoinSettings,
+    machine: Machine,
+    backends: Sequence[str | None],
+    vision: Vision | None,
+    model: Model | None = None,
 ) -> tuple[list[StageSeat], EncoderSeat | None]:
     """The encoder takes a device that no stage needs, or else is deducted from stage 0's."""
     size, gpus = options.tensor_parallel_size, machine.gpus
@@ -75,7 +78,7 @@ def place(
         own_gpus = tuple(gpus[seat] for seat in own) if gpus else ()
         memory = max(min(budgets[seat] // sharers[seat] for seat in own), 1)
         flags: dict[str, Any] = {"backend": backend, "dtype": options.dtype, "memory": memory} | _device_flags(own_gpus)
-        stages.append(StageSeat(flags, set_up(StageSettings(**shared | flags), own_gpus)))
+        stages.append(StageSeat(flags, set_up(StageSettings(**shared | flags), own_gpus, model)))
     return stages, encoder
 
 

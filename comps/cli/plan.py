@@ -30,7 +30,7 @@ def run(settings: PlanSettings) -> None:
 
 def make_report(settings: PlanSettings, model: Model) -> dict[str, Any]:
     """With --memory the plan is for GPUs of those sizes, unless the flags ask for a CPU."""
-    cpu_only = settings.device == "cpu" or settings.quantization or "openvino" in settings.backends
+    cpu_only = settings.device == "cpu" or settings.needs_cpu(settings.backend)
     machine = _ANY_GPU if settings.memory and not cpu_only else Machine.detect(settings)
     planner = Planner(settings, model, machine)
     try:

@@ -79,7 +79,7 @@ def _seats(settings: ServeSettings, model: Model, machine: Machine) -> tuple[lis
     if settings.nnodes > 1:
         check_tensor_parallel_size(model.decoder, settings.tensor_parallel_size)
         backends = [settings.backend] * (nodes.count_stages(settings, model.decoder) // settings.nnodes)
-        return place(settings, machine, backends, None if settings.skip_tokenizer_init else model.vision)
+        return place(settings, machine, backends, None if settings.skip_tokenizer_init else model.vision, model)
     planner = Planner(settings, model, machine)
     layout = planner.plan()
     planner.check_devices(layout)

@@ -19,7 +19,7 @@ from ..common.settings import (
     ThreadOptions,
 )
 from ..gateway.settings import GatewayOptions
-from ..llm_stage.settings import BackendName, StageOptions
+from ..llm_stage.settings import BACKEND_DEFAULTS, BackendName, StageOptions
 from ..scheduler.settings import SchedulerOptions
 from ..tokenizer.settings import TokenizerOptions
 from ..vision_encoder.settings import EncoderOptions
@@ -28,14 +28,13 @@ from ..vision_encoder.settings import EncoderOptions
 def _check_backends(text: str) -> str:
     known = typing.get_args(BackendName)
     if any(name.strip() not in known for name in text.split(",")):
-        raise ValueError(f"expected {' or '.join(known)}, or a comma list with one per stage")
+        raise ValueError(f"expected {', '.join(known)}, or a comma list with one per stage")
     return text
 
 
 class VllmOptions(Settings):
     """Accepted so that vLLM's command lines run. Each description says why the flag has no effect."""
 
-    enforce_eager: bool = Field(False, description="No effect: no CUDA graphs are captured.")
     tokenizer_mode: str | None = Field(None, description="No effect: the checkpoint's files decide the tokenizer.")
     enable_chunked_prefill: bool = Field(False, description="No effect: long prompts are always cut into chunks.")
     distributed_executor_backend: str | None = Field(None, description="No effect: stages are always processes.")
@@ -55,7 +54,7 @@ class LayoutOptions(SchedulerOptions, StageOptions, PrecisionOptions, DeviceOpti
     """All that decides which layers go where."""
 
     backend: Annotated[str, AfterValidator(_check_backends)] | None = Field(
-        None, description="openvino or torch, or a comma list with one per stage. Default: openvino, or torch on a GPU."
+        None, description=f"native, openvino or torch, or a comma list with one per stage. {BACKEND_DEFAULTS}"
     )
     memory: Annotated[tuple[Size, ...], BeforeValidator(_device_sizes)] | None = Field(
         None, description="GiB of each device, as in 24,24,16, or one size for all. Default: what this machine has."
@@ -94,7 +93,7 @@ class JoinSettings(
 ):
     host: str = Field("", description="The address to listen on. Default: the one that faces the scheduler.")
     stages: int = Field(1, ge=1, description="The stages to run on this machine.")
-    backend: BackendName | None = Field(None, description="Default: openvino on a CPU, torch on a GPU.")
+    backend: BackendName | None = Field(None, description=BACKEND_DEFAULTS)
 
     @model_validator(mode="after")
     def _check(self) -> Self:

@@ -23,5 +23,7 @@ def load_metrics(prefix: str, load: Load) -> Iterator[Metric]:
         ("prefix_cache_hit_tokens", "Prompt tokens found in the prefix cache.", load.cached_tokens),
         ("preemptions", "Times that a sequence gave up its blocks.", load.preemptions),
         ("steps", "Steps sent into the pipeline.", load.steps),
+        ("guessed_tokens", "Tokens that speculation guessed.", load.guessed_tokens),
+        ("accepted_guesses", "Guessed tokens that were right.", load.accepted_guesses),
     ):
         yield CounterMetricFamily(f"{prefix}_{name}", text, value)

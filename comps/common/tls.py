@@ -1,5 +1,6 @@
 """The certificates with which services prove themselves to each other."""
 
+import codecs
 import contextlib
 import ssl
 from dataclasses import dataclass
@@ -23,8 +24,9 @@ def load_tls(options: TlsOptions) -> MutualTls | None:
     if not (options.tls_ca and options.tls_cert and options.tls_key):
         return None
     try:
-        ca, cert, key = (path.read_bytes() for path in (options.tls_ca, options.tls_cert, options.tls_key))
-        _greet_self(options.tls_ca, options.tls_cert, options.tls_key, options.tls_name)
+        paths = options.tls_ca, options.tls_cert, options.tls_key
+        ca, cert, key = (path.read_bytes().removeprefix(codecs.BOM_UTF8) for path in paths)  # gRPC would fail on it
+        _greet_self(*paths, options.tls_name)
     except ssl.SSLCertVerificationError as error:
         raise VlmeshError(f"other services would refuse --tls-cert: {error.verify_message}") from None
     except ssl.SSLError as error:

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from ..common import host
 from ..common.devices import GPU_RUNTIME_BYTES, Gpu
 from ..common.errors import VlmeshError
+from ..models.family import Model
 from ..models.spec import DecoderSpec
 from ..v1.membership_pb2 import Capacity
 from .precision import Precision, choose_precision
 from .settings import StageSettings
 
 # The resident size of a stage's process before it has weights.
-_CPU_RUNTIME_BYTES = {"openvino": 300_000_000, "torch": 620_000_000}
+_CPU_RUNTIME_BYTES = {"native": 130_000_000, "openvino": 300_000_000, "torch": 620_000_000}
 
 
 @dataclass(frozen=True)
@@ -32,11 +33,12 @@ def check_tensor_parallel_size(spec: DecoderSpec, size: int) -> None:
         )
 
 
-def set_up(settings: StageSettings, gpus: tuple[Gpu, ...]) -> Setup:
+def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model | None = None) -> Setup:
     """`gpus` has one per rank, or none for a stage on the CPU."""
     num_ranks = settings.tensor_parallel_size
-    backend = settings.backend or settings.default_backend(settings.dtype, on_gpu=bool(gpus))
-    precision = choose_precision(backend, settings.dtype, settings.quantization, gpus)
+    backend = settings.choose_backend(settings.backend, settings.dtype, bool(gpus), model)
+    stored = "int8" if model and model.stored_int8 and backend == "openvino" else None
+    precision = choose_precision(backend, settings.dtype, settings.quantization or stored, gpus)
     if gpus:
         memory = int(min(gpu.memory_bytes for gpu in gpus) * settings.gpu_memory_utilization)
     else:

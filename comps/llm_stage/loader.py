@@ -15,11 +15,14 @@ from ..v1 import membership_pb2 as pb
 from .backends import import_backend
 from .backends.base import BackendConfig
 from .capacity import check_tensor_parallel_size, set_up
+from .grammar import Grammars
 from .runner import Runner
 from .settings import StageSettings
 from .weights import StageWeights
 
 log = logging.getLogger(__name__)
+
+STEP_VERSION = 1
 
 
 class Loader:
@@ -30,9 +33,12 @@ class Loader:
         self._settings = settings
         self._checkpoint = checkpoint
         self.model = model
-        cpu_only = settings.backend == "openvino" or settings.quantization
+        self.grammars = Grammars(checkpoint, model)
+        cpu_only = settings.needs_cpu(settings.backend)
         gpus = () if cpu_only else select_gpus(settings, settings.tensor_parallel_size)
-        self._setup = set_up(settings, gpus)
+        self._setup = set_up(settings, gpus, model)
+        if model.decoder.cross_layers and settings.backend != "torch" and not gpus:
+            log.info("this stage uses torch: it is the only back end with cross-attention layers")
         self._num_threads = settings.threads or host.default_threads()
         self._runner: Runner | None = None
         if settings.cpu_offload_gb and gpus:  # torch would round each pinned tensor up to a power of two
@@ -54,6 +60,7 @@ class Loader:
             num_threads=self._num_threads,
             index=self._settings.stage_index,
             spare=self._settings.spare,
+            step_version=STEP_VERSION,
         )
 
     def failure(self, silence_s: float) -> str:
@@ -94,6 +101,7 @@ class Loader:
             self._checkpoint.name,
             self._checkpoint.revision,
             assignment.max_model_len,
+            self._settings.enforce_eager,
         )
         if self._runner is None or self._runner.config != config:
             self._unload()
@@ -101,7 +109,7 @@ class Loader:
             self._runner = Runner(setup.backend, config, weights)
         runner = self._runner
         pool_bytes = footprint.pool_bytes * len(setup.devices)
-        num_blocks = min(pool_bytes // runner.block_bytes, assignment.max_num_blocks)
+        num_blocks = min(pool_bytes // max(runner.block_bytes, 1), assignment.max_num_blocks)
         if not num_blocks:
             raise VlmeshError(f"the KV pool has {pool_bytes} bytes, and one block takes {runner.block_bytes}")
         if num_blocks != runner.num_blocks:

@@ -9,6 +9,8 @@ from ..common.settings import DTypeName
 
 Float = Literal["float32", "bfloat16", "float16"]
 
+_NATIVE_BYTES = {"int8": 1.02, "int4": 0.55}
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -19,12 +21,22 @@ class Precision:
     kv_cache: Float
     bytes_per_weight: float
     int8: bool = False
+    int4: bool = False
 
 
 def choose_precision(
     backend: str, dtype: DTypeName, quantization: str | None = None, gpus: tuple[Gpu, ...] = ()
 ) -> Precision:
     """Unless told otherwise, the arithmetic follows the hardware, whatever the weights are stored in."""
+    if backend == "native":
+        return Precision(
+            None,
+            "float32",
+            "float16",
+            _NATIVE_BYTES[quantization or "int8"],
+            quantization != "int4",
+            quantization == "int4",
+        )
     if backend == "openvino":
         return _for_openvino(dtype, int8=quantization == "int8")
     if dtype == "float32" or (dtype == "auto" and not gpus and not host.has_fast_bfloat16()):

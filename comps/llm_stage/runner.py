@@ -1,7 +1,8 @@
 """Computes steps for one range of layers. It knows nothing of sockets."""
 
+import dataclasses
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 
@@ -10,9 +11,9 @@ from ..common.tensors import Array
 from ..models.spec import EMBEDDING
 from ..v1 import stage_pb2 as pb
 from .backends import load_backend
-from .backends.base import BackendConfig, Batch
+from .backends.base import BackendConfig, Batch, View
+from .picker import Picker, logit_rows
 from .rope import Rope
-from .sampler import sample
 from .weights import StageWeights
 
 
@@ -40,26 +41,41 @@ class Runner:
         if self._embedding is None:
             raise BadInputError("the step has no hidden states, and this is not the first stage")
         hidden = self._embedding[list(step.token_ids)].astype(np.float32)
+        pieces: list[pb.ImageSlice | pb.NewImage] = [*step.images, *step.new_images]
+        if missing := [piece.key for piece in pieces if piece.key not in images]:
+            raise BadInputError(f"image {missing[0]} was not prefetched")
         for piece in step.images:
-            if piece.key not in images:
-                raise BadInputError(f"image {piece.key} was not prefetched")
             rows = images[piece.key][piece.image_row : piece.image_row + piece.num_rows]
             hidden[piece.step_row : piece.step_row + piece.num_rows] = rows
-        return hidden
+        states = [images[image.key] for image in step.new_images]
+        return np.concatenate([hidden, *states], dtype=np.float32) if states else hidden
 
     def forward(self, step: pb.Step, hidden: Array) -> Array:
-        """Hidden states, or on the last stage the logits of the chunks that sample. The next call may reuse them."""
-        if hidden.shape != (expected := (len(step.token_ids), self.config.spec.hidden_size)):
+        """Hidden states, or on the last stage the logits that the chunks need. The next call may reuse them.
+
+        The states of new images follow the tokens' rows, in and out, as far as the last cross-attention layer.
+        """
+        spec, layers, num_rows = self.config.spec, self.config.layers, len(step.token_ids)
+        last_cross = max(spec.cross_layers, default=-1)
+        images = step.new_images if layers.start <= last_cross else ()
+        ends = list(itertools.accumulate((image.num_rows for image in images), initial=num_rows))
+        if hidden.shape != (expected := (ends[-1], spec.hidden_size)):
             raise BadInputError(f"hidden states have shape {hidden.shape}, where {expected} was due")
-        return self.backend.forward(self._batch(step), hidden.astype(np.float32, copy=False))
+        hidden, batch = hidden.astype(np.float32, copy=False), self._batch(step)
+        if any(layer in layers for layer in spec.cross_layers):
+            batch = dataclasses.replace(
+                batch,
+                held_images=frozenset(step.held_images),
+                new_images={image.key: hidden[ends[i] : ends[i + 1]] for i, image in enumerate(images)},
+                views=_views(step),
+            )
+        output = self.backend.forward(batch, hidden[:num_rows])
+        return np.concatenate([output, hidden[num_rows:]]) if images and layers.stop <= last_cross else output
 
     @staticmethod
     def sample(step: pb.Step, logits: Array) -> list[int]:
-        chunks = [chunk for chunk in step.chunks if chunk.HasField("sampling")]
-        return [
-            sample(row, chunk.sampling, chunk.num_past + chunk.num_tokens)
-            for chunk, row in zip(chunks, logits, strict=True)
-        ]
+        """One token for each chunk that samples. A stage keeps a Picker instead, for all else that chunks ask."""
+        return list(Picker().pick(step, logits).token_ids)
 
     def _batch(self, step: pb.Step) -> Batch:
         """Checks all that a kernel would trust: a wrong block id would write outside the pool."""
@@ -75,7 +91,7 @@ class Runner:
         row_ends = list(itertools.accumulate(chunk.num_tokens for chunk in chunks))
         if not row_ends[-1] == len(step.token_ids) == len(step.positions):
             raise BadInputError("a step's chunks, token ids and positions differ in length")
-        logit_rows = [end - 1 for chunk, end in zip(chunks, row_ends, strict=True) if chunk.HasField("sampling")]
+        logits, states = _output_rows(chunks) if self.config.has_head else ([], [])
         cos, sin = self._rope(np.array(list(step.positions)))
         return Batch(
             cos,
@@ -84,5 +100,29 @@ class Runner:
             row_starts=np.array([0, *row_ends], np.int32),
             block_ids=np.array(block_ids, np.int32),
             block_starts=np.array([0, *itertools.accumulate(len(chunk.block_ids) for chunk in chunks)], np.int32),
-            logit_rows=np.array(logit_rows, np.int32),
+            logit_rows=np.array(logits, np.int32),
+            state_rows=np.array(states, np.int32),
         )
+
+
+def _output_rows(chunks: Iterable[pb.Chunk]) -> tuple[list[int], list[int]]:
+    """The rows whose logits are needed, and those whose last hidden states are."""
+    logits: list[int] = []
+    states: list[int] = []
+    start = 0
+    for chunk in chunks:
+        scored, sampled = logit_rows(chunk)
+        end = start + chunk.num_tokens
+        if sampled.start < 0 or max(len(scored), chunk.num_pooled) > chunk.num_tokens:
+            raise BadInputError("a chunk has more guesses, scores or pooled rows than tokens")
+        logits += [start + row for row in (*scored, *sampled)]
+        states += range(end - chunk.num_pooled, end)
+        start = end
+    return logits, states
+
+
+def _views(step: pb.Step) -> tuple[View, ...]:
+    views = tuple(View(range(v.step_row, v.step_row + v.num_rows), tuple(v.keys)) for v in step.views)
+    if any(view.rows.stop > len(step.token_ids) or not (view.rows and view.keys) for view in views):
+        raise BadInputError("a view needs images, and rows that lie inside the step")
+    return views

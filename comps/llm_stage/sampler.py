@@ -3,13 +3,16 @@
 `Sampling` in proto/vlmesh/v1/sequence.proto defines the arithmetic.
 """
 
+import math
+
 import numpy as np
 
 from ..common.tensors import Array
-from ..v1.sequence_pb2 import Sampling
+from ..v1.sequence_pb2 import Logprobs, Sampling
 
 # Noise lies between -2.82 and 16.64, so a token this far behind the best can never win.
 _NOISE_SPAN = 19.5
+_NOT_FINITE = "the logits are not finite; if the weights are sound, try --dtype float32"
 
 
 def _mix(x: Array) -> Array:
@@ -30,12 +33,16 @@ def sample(logits: Array, sampling: Sampling, index: int) -> int:
     """`logits` is [vocabulary], in float32. `index` is the number of tokens before the one to pick."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
-        raise FloatingPointError("the logits are not finite; if the weights are sound, try --dtype float32")
+        raise FloatingPointError(_NOT_FINITE)
     if sampling.temperature == 0:
         return best
     with np.errstate(over="ignore"):
         scores = (logits - logits[best]) / np.float32(sampling.temperature)
-    candidates = np.flatnonzero(scores >= max(_cutoff(scores, sampling), -_NOISE_SPAN))
+    cutoff = max(_cutoff(scores, sampling), math.log(sampling.min_p) if sampling.min_p else -math.inf)
+    if 0 < sampling.typical_p < 1:
+        candidates = _typical(scores, np.flatnonzero((scores >= cutoff) & (scores > -np.inf)), sampling.typical_p)
+    else:
+        candidates = np.flatnonzero(scores >= max(cutoff, -_NOISE_SPAN))
     return int(candidates[(scores[candidates] + gumbel_noise(sampling.seed, index, candidates)).argmax()])
 
 
@@ -48,3 +55,25 @@ def _cutoff(scores: Array, sampling: Sampling) -> float:
     ranked = np.sort(scores)[::-1]
     mass = np.cumsum(np.exp(ranked), dtype=np.float64)
     return float(ranked[np.searchsorted(mass, sampling.top_p * mass[-1])])
+
+
+def _typical(scores: Array, kept: Array, mass: float) -> Array:
+    """Those of the kept tokens whose surprise is nearest to the entropy."""
+    log_p = scores[kept] - np.log(np.exp(scores[kept]).sum())
+    p = np.exp(log_p)
+    distance = np.abs(log_p - (p * log_p).sum())
+    order = np.argsort(distance)
+    last = min(int(np.searchsorted(np.cumsum(p[order], dtype=np.float64), mass)), len(order) - 1)
+    typical: Array = kept[distance <= distance[order[last]]]
+    return typical
+
+
+def logprobs(logits: Array, token_id: int, num_top: int) -> Logprobs:
+    largest = logits.max()
+    if not np.isfinite(largest):
+        raise FloatingPointError(_NOT_FINITE)
+    total = largest + np.log(np.exp(logits - largest).sum())
+    count = min(num_top, len(logits))
+    top = np.argpartition(logits, -count)[-count:] if count else np.empty(0, np.int64)
+    top = top[np.lexsort((top, -logits[top]))]
+    return Logprobs(logprob=logits[token_id] - total, top_ids=top.tolist(), top_logprobs=(logits[top] - total).tolist())

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from ..common import rpc
+from ..common import latencies, rpc
 from ..common.errors import BadInputError, RestartError, one_line
 from ..common.link import StageLink
 from ..common.member import MeshClient
@@ -23,6 +23,7 @@ from ..v1 import stage_pb2, stage_pb2_grpc
 from .frames import read_steps, step_frames
 from .image_store import ImageStore
 from .loader import Loader
+from .picker import Picker
 from .runner import Runner
 from .settings import StageSettings
 
@@ -44,6 +45,7 @@ class _Post:
     assignment: pb.Assignment
     runner: Runner
     link: StageLink | None
+    picker: Picker
 
 
 class Stage(stage_pb2_grpc.StageServicer):
@@ -168,7 +170,7 @@ class Stage(stage_pb2_grpc.StageServicer):
 
         address, timeout_s = assignment.next_address, self.mesh.leaders.failure_timeout_s
         link = StageLink(address, timeout_s, on_link_failure) if address else None
-        self._post = _Post(assignment, runner, link)
+        self._post = _Post(assignment, runner, link, Picker(self._loader.grammars))
         if link is None or (await link.connected() and assignment is self._assignment):
             self._endpoint.set_state(pb.STATE_SERVING)
 
@@ -194,18 +196,22 @@ class Stage(stage_pb2_grpc.StageServicer):
         status.busy_seconds += elapsed
         BUSY.inc(elapsed)
         STEP_TIME.observe(elapsed)
+        latencies.WHOLE.append(elapsed)
         TOKENS.inc(len(step.token_ids))
 
     def _compute(
         self, post: _Post, step: stage_pb2.Step, hidden: Array | None
     ) -> list[stage_pb2.StepFrame] | stage_pb2.StepResult:
         """A step that fails is passed on with its error, so that later stages and the scheduler stay in order."""
-        runner, output, token_ids = post.runner, None, []
+        runner, output = post.runner, None
+        post.picker.forget(step)
         if not step.error and post is self._post:
             self._step_under_way = step
             try:
                 output = runner.forward(step, runner.embed(step, self._images.embeddings) if hidden is None else hidden)
-                token_ids = runner.sample(step, output) if post.link is None else []
+                if post.link is None:
+                    pools = any(chunk.num_pooled for chunk in step.chunks)
+                    return post.picker.pick(step, output, runner.backend.final_states() if pools else None)
             except Exception as error:
                 if post is self._post:
                     log.exception("step %d failed", step.number)
@@ -213,9 +219,10 @@ class Stage(stage_pb2_grpc.StageServicer):
                 # Anything else comes from the runtime, which may fail for good, as a GPU does after one bad access.
                 if not isinstance(error, BadInputError | FloatingPointError | LookupError | ValueError):
                     self._broken = step.error
-            self._step_under_way = None
+            finally:
+                self._step_under_way = None
         if post.link is None:
-            return stage_pb2.StepResult(epoch=step.epoch, number=step.number, token_ids=token_ids, error=step.error)
+            return stage_pb2.StepResult(epoch=step.epoch, number=step.number, error=step.error)
         step.ClearField("images")
         wire_dtype = DTYPES[post.assignment.wire_dtype]
         return step_frames(step, None if output is None else output.astype(wire_dtype, copy=False))

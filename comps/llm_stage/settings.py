@@ -1,10 +1,12 @@
 """A stage's flags."""
 
-from typing import Literal, Self
+from typing import TYPE_CHECKING, Literal, Self
 
 from pydantic import Field, model_validator
 
+from .. import kernels
 from ..common import host
+from ..common.errors import VlmeshError
 from ..common.settings import (
     DeviceSettings,
     DTypeName,
@@ -17,38 +19,72 @@ from ..common.settings import (
     ThreadOptions,
 )
 
-BackendName = Literal["openvino", "torch"]
+if TYPE_CHECKING:
+    from ..models.family import Model
+
+BackendName = Literal["native", "openvino", "torch"]
+
+_CPU_BACKENDS = ("native", "openvino")
+
+BACKEND_DEFAULTS = "Default: torch on a GPU; on a CPU openvino, or native with --quantization."
 
 
 class StageOptions(Settings):
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks inside each stage, each with a slice of every layer.")
-    quantization: Literal["int8"] | None = Field(None, description="Compress the decoder's weights as they load.")
+    quantization: Literal["int8", "int4"] | None = Field(
+        None, description="Compress the decoder's weights as they load."
+    )
     kv_cache_memory: Size | None = Field(
         None, description="Each stage's KV pool, as in 2GiB. Default: the room left on a GPU; a quarter of it on a CPU."
     )
     gpu_memory_utilization: float = Field(0.9, gt=0, le=1, description="The share of each GPU's memory to use.")
     cpu_offload_gb: float = Field(0, ge=0, description="GiB of layers per GPU to keep in host memory.")
+    enforce_eager: bool = Field(False, description="Capture no CUDA graphs.")
     step_timeout: float = Field(600, gt=0, description="Seconds after which a step counts as hung and its stage exits.")
 
+    def needs_cpu(self, backend: str | None) -> bool:
+        """`backend` may be a comma list."""
+        return bool(self.quantization) or any(name in (backend or "") for name in _CPU_BACKENDS)
+
     def default_backend(self, dtype: DTypeName, on_gpu: bool) -> BackendName:
-        """OpenVINO, unless something is asked for that only torch has."""
+        """OpenVINO, unless our own kernels can do what is asked, or only torch can."""
+        if self.quantization == "int4" or (self.quantization and dtype == "auto" and not kernels.unavailable()):
+            return "native"
         # OpenVINO widens 16-bit weights to the arithmetic that the CPU has.
         stays_narrow = dtype == "float16" or (dtype == "bfloat16" and not host.has_fast_bfloat16())
         needs_torch = on_gpu or self.tensor_parallel_size > 1 or (stays_narrow and not self.quantization)
         return "torch" if needs_torch else "openvino"
 
+    def choose_backend(self, asked: str | None, dtype: DTypeName, on_gpu: bool, model: "Model | None") -> str:
+        if model and model.decoder.cross_layers:
+            if self.quantization:
+                raise VlmeshError("--quantization is not available for a model with cross-attention layers")
+            return "torch"
+        keeps_stored = model and model.stored_int8 and not (on_gpu or self.tensor_parallel_size > 1)
+        backend = asked or (
+            "openvino" if keeps_stored and self.quantization != "int4" else self.default_backend(dtype, on_gpu)
+        )
+        if backend == "native" and (reason := kernels.unavailable()):
+            raise VlmeshError(f"the native back end cannot run: {reason}. OpenVINO serves --quantization int8")
+        return backend
+
     def check_backend(self, backend: str | None, device: str) -> None:
         torch_only = "--tensor-parallel-size" if self.tensor_parallel_size > 1 else device == "cuda" and "--device cuda"
+        able = "native" if self.quantization == "int4" else "native or the openvino"
         if self.quantization and (backend == "torch" or torch_only):
-            raise ValueError(f"--quantization int8 needs the openvino back end, so no {torch_only or 'torch'}")
-        if backend == "openvino" and torch_only:
-            raise ValueError(f"{torch_only} needs the torch back end, not openvino")
+            raise ValueError(
+                f"--quantization {self.quantization} needs the {able} back end, so no {torch_only or 'torch'}"
+            )
+        if self.quantization == "int4" and backend == "openvino":
+            raise ValueError("--quantization int4 needs the native back end, not openvino")
+        if backend in _CPU_BACKENDS and torch_only:
+            raise ValueError(f"{torch_only} needs the torch back end, not {backend}")
 
 
 class StageSettings(
     StageOptions, DeviceSettings, PrecisionOptions, ThreadOptions, ModelOptions, MemberOptions, GrpcServiceSettings
 ):
-    backend: BackendName | None = Field(None, description="Default: openvino on a CPU, torch on a GPU.")
+    backend: BackendName | None = Field(None, description=BACKEND_DEFAULTS)
     memory: Size | None = Field(None, description="The memory of each rank. Default: what its device or container has.")
     stage_index: int | None = Field(None, ge=0, description="The place in the pipeline to ask for.")
     spare: bool = Field(False, description="Stay on standby until a stage of a running mesh is lost.")

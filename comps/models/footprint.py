@@ -7,6 +7,7 @@ from .spec import DecoderSpec
 
 BLOCK_SIZE = 32  # the only size that OpenVINO's paged attention takes on a CPU
 OFFLOAD_SLOTS = 2
+EXTRA_LOGIT_ROWS = 64  # of a step, for guesses and for scoring prompts
 
 _EMBEDDING_BYTES = 2  # it stays as stored, in host memory, and checkpoints of any size store 16 bits
 
@@ -27,12 +28,22 @@ class Footprint:
 
     @classmethod
     def of(
-        cls, spec: DecoderSpec, capacity: Capacity, workload: Workload, num_layers: int, first: bool, last: bool
+        cls,
+        spec: DecoderSpec,
+        capacity: Capacity,
+        workload: Workload,
+        num_layers: int,
+        first: bool,
+        last: bool,
+        num_cross_layers: int | None = None,
     ) -> "Footprint":
+        """Unless it is given, the stage is taken to have its share of the cross-attention layers."""
+        if num_cross_layers is None:
+            num_cross_layers = -(-num_layers * len(spec.cross_layers) // spec.num_layers)
         ranks, width = max(capacity.num_ranks, 1), capacity.bytes_per_weight
         own = spec.for_rank(ranks)
         attention = 2 * (own.num_heads + own.num_kv_heads) * spec.head_dim * spec.hidden_size
-        layer = int((attention + 3 * spec.hidden_size * spec.mlp_size / ranks) * width)
+        layer = int((attention + (2 + spec.gated) * spec.hidden_size * spec.mlp_size / ranks) * width)
         head = int(last * spec.head_parameters * width / ranks)
         embedding = first * spec.head_parameters * _EMBEDDING_BYTES
         offloaded = min(capacity.offload_bytes // layer, num_layers)
@@ -40,8 +51,13 @@ class Footprint:
         resident = (num_layers - max(offloaded - OFFLOAD_SLOTS, 0)) * layer + head
         # A step's largest live tensors: the gated MLP's three, and several copies of the hidden states.
         activations = workload.max_step_tokens * (3 * spec.mlp_size // ranks + 6 * spec.hidden_size)
-        working = activations * capacity.bytes_per_activation + last * workload.max_num_seqs * spec.vocab_size * 4
-        per_token = num_layers * own.kv_values_per_token * capacity.bytes_per_kv_value
+        logits = last * min(workload.max_num_seqs + EXTRA_LOGIT_ROWS, workload.max_step_tokens) * spec.vocab_size
+        # Images' states wait and travel in host memory, and visit a GPU one at a time.
+        states = 2 * (spec.max_image_rows if capacity.on_gpu else workload.max_cross_rows) * spec.hidden_size
+        per_row = own.kv_values_per_token * capacity.bytes_per_kv_value
+        working = activations * capacity.bytes_per_activation + 4 * (logits + states)
+        working += num_cross_layers * workload.max_cross_rows * per_row
+        per_token = max(num_layers - num_cross_layers, 1) * per_row
         return cls(
             capacity,
             num_layers,
@@ -54,7 +70,10 @@ class Footprint:
 
     @classmethod
     def of_layers(cls, spec: DecoderSpec, capacity: Capacity, workload: Workload, layers: range) -> "Footprint":
-        return cls.of(spec, capacity, workload, len(layers), layers.start == 0, layers.stop == spec.num_layers)
+        num_cross = sum(layer in layers for layer in spec.cross_layers)
+        return cls.of(
+            spec, capacity, workload, len(layers), not layers.start, layers.stop == spec.num_layers, num_cross
+        )
 
     @property
     def needed_bytes(self) -> int:

@@ -29,7 +29,7 @@ class BlockPool:
 
     def admit(self, sequence: Sequence) -> int | None:
         """Gives a sequence blocks for all its known tokens. Returns how many tokens are cached, or None if full."""
-        hits = self._cached_prefix(sequence)
+        hits = [] if sequence.needs_every_row else self._cached_prefix(sequence)
         num_new = self.blocks_for(len(sequence.tokens)) - len(hits)
         if num_new + sum(block in self._evictable for block in hits) > self.num_free:
             return None
@@ -39,9 +39,9 @@ class BlockPool:
         sequence.blocks = hits + [self._take() for _ in range(num_new)]
         return len(hits) * self.block_size
 
-    def grow(self, sequence: Sequence) -> bool:
-        """Makes room for the sequence's newest token, if there is any."""
-        if len(sequence.blocks) < self.blocks_for(len(sequence.tokens)):
+    def grow(self, sequence: Sequence, num_guesses: int = 0) -> bool:
+        """Makes room for the sequence's newest token and for guesses after it, if there is any."""
+        while len(sequence.blocks) < self.blocks_for(len(sequence.tokens) + num_guesses):
             if not self.num_free:
                 return False
             sequence.blocks.append(self._take())

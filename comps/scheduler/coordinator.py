@@ -8,13 +8,14 @@ from ..common.leader import BEATS_PER_TIMEOUT
 from ..common.member import role_name, state_name
 from ..common.tasks import run_together, until_beat
 from ..models.family import Model
-from ..models.footprint import BLOCK_SIZE
+from ..models.footprint import BLOCK_SIZE, EXTRA_LOGIT_ROWS
 from ..v1 import membership_pb2 as pb
 from .core import Core, Counters, Limits
 from .members import Peer, choose_stages
 from .pipeline import Pipeline
 from .plan import Plan
 from .planner import NoRoomError, count_lanes
+from .requests import Abilities
 from .settings import SchedulerSettings
 from .store import Snapshot
 from .watchdog import Watchdog
@@ -55,7 +56,9 @@ class Coordinator:
             stop_token_ids=model.stop_token_ids,
             takes_images=model.vision is not None and not settings.skip_tokenizer_init,
             takes_text=not settings.skip_tokenizer_init,
+            sampling_defaults=model.sampling_defaults,
         )
+        self.abilities = Abilities()
         self.snapshot = Snapshot(term)
         self._pipeline: Pipeline | None = None
         self._peers: list[Peer] = []
@@ -190,7 +193,8 @@ class Coordinator:
             if not standbys or any(peer.status.stage.preloaded == assignment.layers for peer in standbys):
                 self._end_epoch(f"{plan.name(leaving)} is draining", planned=True)
             elif self._successors.get(index) not in standbys:
-                successor = min(standbys, key=lambda peer: peer in self._successors.values())
+                # The newest standby, since that is the one that a swap or an upgrade brought.
+                successor = min(reversed(standbys), key=lambda peer: peer in self._successors.values())
                 self._successors = {i: peer for i, peer in self._successors.items() if peer is not successor}
                 self._successors[index] = successor
                 successor.send(pb.Directive(preload=assignment))
@@ -229,14 +233,17 @@ class Coordinator:
         num_blocks = min(status.num_blocks for status in statuses)
         room = num_blocks * BLOCK_SIZE
         self.model.max_model_len = min(settings.max_model_len or self._spec.max_positions, room)
+        self.abilities = Abilities(statuses[-1].step_version, plan.workload.max_cross_rows)
         limits = Limits(
             num_blocks,
             BLOCK_SIZE,
             settings.max_num_seqs,
             settings.max_num_batched_tokens,
             settings.steps_in_flight or count_lanes(statuses),
-            MAX_IMAGE_ROWS,
+            plan.workload.max_cross_rows or MAX_IMAGE_ROWS,
             settings.enable_prefix_caching,
+            settings.num_speculative_tokens if self.abilities.step_version else 0,
+            EXTRA_LOGIT_ROWS,
         )
         self._pipeline = Pipeline(
             Core(limits, plan.epoch, self._counters),

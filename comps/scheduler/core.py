@@ -4,14 +4,19 @@ Age counts from admission. The oldest running sequence can take blocks from all 
 for images, so it always makes progress, and so in turn does every sequence.
 """
 
-import enum
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from itertools import zip_longest
 
 from .blocks import BlockPool
 from .images import ImagePins, Prefetch, Release
-from .sequence import ImageSlice, Sequence
+from .sequence import Sequence
+from .steps import Chunk, Extras, Finish, Output, Step
+
+__all__ = ["Chunk", "Core", "Counters", "Finish", "Limits", "Output", "Step"]
+
+_PLAIN = Extras()
 
 
 @dataclass(frozen=True)
@@ -23,47 +28,11 @@ class Limits:
     steps_in_flight: int
     max_image_rows: int
     prefix_caching: bool = True
+    num_guesses: int = 0
+    """The most for one sequence in a step."""
 
-
-@dataclass(frozen=True)
-class Chunk:
-    sequence: Sequence
-    tenure: int
-    start: int
-    token_ids: list[int]
-    block_ids: list[int]
-    images: list[ImageSlice]
-    samples: bool
-
-    @property
-    def end(self) -> int:
-        return self.start + len(self.token_ids)
-
-    @property
-    def is_current(self) -> bool:
-        """False once the sequence has ended or been pre-empted."""
-        return self.tenure == self.sequence.tenure
-
-
-@dataclass(frozen=True)
-class Step:
-    number: int
-    chunks: list[Chunk]
-
-
-class Finish(enum.Enum):
-    STOP = enum.auto()
-    LENGTH = enum.auto()
-    IMAGE_LOST = enum.auto()
-    ERROR = enum.auto()
-
-
-@dataclass(frozen=True)
-class Output:
-    sequence: Sequence
-    token_id: int | None = None
-    finish: Finish | None = None
-    detail: str = ""
+    max_extra_logit_rows: int = 64
+    """Rows of a step that need logits, beyond one per chunk. Guesses may take half, and scores the rest."""
 
 
 @dataclass
@@ -72,6 +41,8 @@ class Counters:
     cached_tokens: int = 0
     preemptions: int = 0
     steps: int = 0
+    guessed_tokens: int = 0
+    accepted_guesses: int = 0
 
 
 class Core:
@@ -87,6 +58,7 @@ class Core:
         self.running: list[Sequence] = []
         self.in_flight: deque[Step] = deque()
         self.last_step = 0
+        self._ended_ids: list[int] = []
 
     def add(self, sequence: Sequence) -> None:
         """The sequence must fit the pool at its full length, less its last token, which is never computed.
@@ -117,23 +89,21 @@ class Core:
         ]
         return self._end(affected, Finish.IMAGE_LOST, error)
 
-    def step_finished(self, epoch: int, number: int, token_ids: list[int], error: str = "") -> list[Output]:
-        """Results come in order; any other is stale or a repeat, and is dropped."""
+    def step_finished(
+        self, epoch: int, number: int, token_ids: list[int], error: str = "", extras: Mapping[int, Extras] | None = None
+    ) -> list[Output]:
+        """Results come in order; any other is stale or a repeat, and is dropped. `extras` are by chunk."""
         if epoch != self.epoch or not self.in_flight or self.in_flight[0].number != number:
             return []
-        step = self.in_flight.popleft()
-        if not error and len(token_ids) != (expected := sum(chunk.samples for chunk in step.chunks)):
-            error = f"the last stage sent {len(token_ids)} tokens where {expected} were due"
-        if error:
+        step, extras = self.in_flight.popleft(), extras or {}
+        if error := error or _mismatch(step, token_ids, extras):
+            self.pins.sent.difference_update(image.key for image in step.new_images)
             return self._end([chunk.sequence for chunk in step.chunks if chunk.is_current], Finish.ERROR, error)
         outputs, sampled = [], iter(token_ids)
-        for chunk in step.chunks:
-            token_id = next(sampled) if chunk.samples else None
+        for index, chunk in enumerate(step.chunks):
+            first = [next(sampled)] if chunk.samples else []
             if chunk.is_current:
-                chunk.sequence.num_computed = chunk.end
-                self.pool.publish(chunk.sequence, chunk.start, chunk.end)
-                if token_id is not None:
-                    outputs.append(self._accept(chunk.sequence, token_id))
+                outputs += self._take_result(chunk, first, extras.get(index, _PLAIN))
         return outputs
 
     def in_pipeline(self) -> set[Sequence]:
@@ -145,9 +115,11 @@ class Core:
         while len(self.in_flight) < self.limits.steps_in_flight and (chunks := self._next_chunks()):
             self.last_step += 1
             self.counters.steps += 1
-            self.in_flight.append(Step(self.last_step, chunks))
+            new_images = self.pins.send(key for chunk in chunks for view in chunk.views for key in view.keys)
+            self.in_flight.append(Step(self.last_step, chunks, self._ended_ids, new_images, sorted(self.pins.sent)))
+            self._ended_ids = []
             orders.append(self.in_flight[-1])
-        in_use = (piece.key for step in self.in_flight for chunk in step.chunks for piece in chunk.images)
+        in_use = (key for step in self.in_flight for c in step.chunks if c.sequence.images for key in c.image_keys)
         needed = (image for sequence in self.running for image in sequence.images if image.end > sequence.num_scheduled)
         return orders + self.pins.update(in_use, needed)
 
@@ -166,11 +138,11 @@ class Core:
 
     def _next_chunks(self) -> list[Chunk]:
         """Decoding sequences first, so that a long prompt never stalls a stream; prompts fill what is left."""
-        budget = self.limits.max_num_batched_tokens
-        if any(sequence.isolated for sequence in self.in_pipeline()):
+        budget, logit_rows = self.limits.max_num_batched_tokens, self.limits.max_extra_logit_rows
+        if any(chunk.sequence.isolated for step in self.in_flight for chunk in step.chunks):
             return []
         for sequence in self.running:
-            if sequence.isolated and (end := self._reach(sequence, budget)) > sequence.num_scheduled:
+            if sequence.isolated and (end := self._reach(sequence, budget, logit_rows)) > sequence.num_scheduled:
                 return [] if self.in_flight else [self._cut(sequence, end)]
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         share = min(-(-len(decoding) // self.limits.steps_in_flight), budget)
@@ -178,16 +150,33 @@ class Core:
         for sequence in decoding:
             if len(chunks) == share:
                 break
-            if sequence.blocks and sequence.num_scheduled < len(sequence.tokens) and self._make_room(sequence):
+            if sequence.blocks and self._reach(sequence, 1, 1) > sequence.num_scheduled and self._make_room(sequence):
                 chunks.append(self._cut(sequence, len(sequence.tokens)))
         budget -= len(chunks)
+        streams = list(chunks)
+        logit_rows -= (guess_rows := logit_rows // 2 if streams and self.limits.num_guesses else 0)
         for sequence in self.running:
             if budget and not sequence.is_decoding:
-                end = self._reach(sequence, budget)
+                end = self._reach(sequence, budget, logit_rows)
                 if end > sequence.num_scheduled:
                     budget -= end - sequence.num_scheduled
                     chunks.append(self._cut(sequence, end))
+                    logit_rows -= len(chunks[-1].scored_ids)
+        self._add_guesses(streams, min(budget, guess_rows))
         return chunks
+
+    def _add_guesses(self, chunks: list[Chunk], budget: int) -> None:
+        """Guesses take only tokens and blocks that nothing else wants, and never run past a sequence's end."""
+        for chunk in chunks:
+            sequence = chunk.sequence
+            limit = min(self.limits.num_guesses, budget, sequence.max_tokens - sequence.num_output_tokens - 1)
+            guesses = sequence.guesser.guess(sequence.tokens, limit, sequence.stop_token_ids) if limit > 0 else []
+            if guesses and self.pool.grow(sequence, len(guesses)):
+                chunk.token_ids += guesses
+                chunk.num_guesses = len(guesses)
+                chunk.block_ids = sequence.blocks[: self.pool.blocks_for(chunk.end)]
+                chunk.views = sequence.views(chunk.start, chunk.end) if chunk.views else ()
+                budget -= len(guesses)
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Pre-empts the youngest sequences until this one has its next block, or is itself the youngest."""
@@ -200,35 +189,72 @@ class Core:
                 return False
         return True
 
-    def _reach(self, sequence: Sequence, budget: int) -> int:
-        """How far a chunk may go: to the end of the budget, or to the first row of an image that is not ready."""
-        end = min(len(sequence.tokens), sequence.num_scheduled + budget)
-        pieces = sequence.image_slices(sequence.num_scheduled, end)
-        return next((piece.position for piece in pieces if not self.pins.is_ready(piece.key)), end)
+    def _reach(self, sequence: Sequence, budget: int, logit_rows: int) -> int:
+        """How far a chunk may go: to the end of the budgets, or to the first use of an image that is not ready."""
+        start = sequence.num_scheduled
+        end = min(len(sequence.tokens), start + (min(budget, logit_rows) if sequence.scores_prompt else budget))
+        for image in sequence.images:
+            if not self.pins.is_ready(image.key):
+                end = image.first_use(start, end)
+        return end
 
     def _cut(self, sequence: Sequence, end: int) -> Chunk:
         start, sequence.num_scheduled = sequence.num_scheduled, end
-        return Chunk(
+        is_last = end == len(sequence.tokens)
+        chunk = Chunk(
             sequence,
             sequence.tenure,
             start,
             token_ids=sequence.tokens[start:end],
             block_ids=sequence.blocks[: self.pool.blocks_for(end)],
-            images=sequence.image_slices(start, end),
-            samples=end == len(sequence.tokens),
+            images=[],
+            samples=is_last and sequence.max_tokens > 0,
         )
+        if sequence.images and sequence.images[0].cross_rows:
+            chunk.views = sequence.views(start, end)
+        elif sequence.images:
+            chunk.images = sequence.image_slices(start, end)
+        if sequence.scores_prompt:
+            chunk.scored_ids = sequence.tokens[start + 1 : min(end + 1, sequence.num_prompt_tokens)]
+        if sequence.pooling:
+            chunk.num_pooled = end - start if sequence.pooling == "mean" else int(is_last)
+        if chunk.samples and sequence.rules is not None and not sequence.history_sent:
+            chunk.brings_history = sequence.history_sent = True
+        return chunk
 
-    def _accept(self, sequence: Sequence, token_id: int) -> Output:
-        sequence.tokens.append(token_id)
+    def _take_result(self, chunk: Chunk, first: list[int], extras: Extras) -> list[Output]:
+        sequence = chunk.sequence
+        if extras.error:
+            return self._end([sequence], Finish.REFUSED, extras.error)
+        sequence.scores += extras.scores
+        if extras.pooled:
+            sequence.pooled = [a + b for a, b in zip_longest(sequence.pooled, extras.pooled, fillvalue=0.0)]
+        num_right = len(extras.more_token_ids)
+        if chunk.num_guesses:
+            sequence.guesser.learn(num_right)
+            sequence.num_scheduled += num_right
+            self.counters.guessed_tokens += chunk.num_guesses
+            self.counters.accepted_guesses += num_right
+        new = [*first, *extras.more_token_ids]
+        sequence.tokens += new
+        sequence.num_computed = chunk.end - chunk.num_guesses + num_right
+        self.pool.publish(sequence, chunk.start, sequence.num_computed)
+        outputs = [Output(sequence, token_id, logprobs=lp) for token_id, lp in zip_longest(new, extras.logprobs)]
+        if not new and sequence.num_computed < len(sequence.tokens):
+            return []
+        if not new:
+            count = len(sequence.tokens) if sequence.pooling == "mean" else 1
+            outputs = [Output(sequence, embedding=[value / count for value in sequence.pooled])]
+        if sequence.scores_prompt:
+            outputs[0].prompt_scores, sequence.scores, sequence.scores_prompt = sequence.scores, [], False
         sequence.isolated = False
-        if token_id in sequence.stop_token_ids:
-            finish = Finish.STOP
+        if outputs[-1].token_id in sequence.stop_token_ids:
+            outputs[-1].finish = Finish.STOP
         elif sequence.num_output_tokens >= sequence.max_tokens:
-            finish = Finish.LENGTH
-        else:
-            return Output(sequence, token_id)
-        self._evict(sequence)
-        return Output(sequence, token_id, finish)
+            outputs[-1].finish = Finish.LENGTH
+        if outputs[-1].finish:
+            self._evict(sequence)
+        return outputs
 
     def _end(self, sequences: Iterable[Sequence], finish: Finish, detail: str) -> list[Output]:
         outputs = [Output(sequence, finish=finish, detail=detail) for sequence in sequences]
@@ -241,3 +267,26 @@ class Core:
         self.pool.release(sequence)
         sequence.num_scheduled = sequence.num_computed = 0
         sequence.tenure += 1
+        sequence.scores, sequence.pooled = [], []
+        if sequence.history_sent:
+            sequence.history_sent = False
+            self._ended_ids.append(sequence.id)
+
+
+def _mismatch(step: Step, token_ids: list[int], extras: Mapping[int, Extras]) -> str:
+    """What is wrong with the last stage's result, if anything. It may be someone else's implementation."""
+    if len(token_ids) != (expected := sum(chunk.samples for chunk in step.chunks)):
+        return f"the last stage sent {len(token_ids)} tokens where {expected} were due"
+    sampled = iter(token_ids)
+    for index, chunk in enumerate(step.chunks):
+        first, own = next(sampled) if chunk.samples else None, extras.get(index, _PLAIN)
+        if own.error or not (chunk.scored_ids or chunk.num_pooled or index in extras):
+            continue
+        guesses = chunk.token_ids[len(chunk.token_ids) - chunk.num_guesses :]
+        if (right := [first, *own.more_token_ids][:-1]) != guesses[: len(right)]:
+            return "the last stage went on past a wrong guess"
+        if len(own.scores) != len(chunk.scored_ids) or bool(own.pooled) != bool(chunk.num_pooled):
+            return "the last stage sent other scores or hidden states than were due"
+        if own.logprobs and len(own.logprobs) != chunk.samples + len(right):
+            return "the last stage sent another number of logprobs than of tokens"
+    return ""

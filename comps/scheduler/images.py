@@ -29,6 +29,8 @@ class ImagePins:
         self._tickets = itertools.count(1)
         self._pinned: dict[str, Prefetch] = {}
         self._ready: set[str] = set()
+        self.sent: set[str] = set()
+        """Those whose states have gone down the pipeline, for cross-attention."""
 
     def __len__(self) -> int:
         return len(self._pinned)
@@ -43,6 +45,12 @@ class ImagePins:
         if key is not None and succeeded:
             self._ready.add(key)
         return key
+
+    def send(self, keys: Iterable[str]) -> list[Image]:
+        """Notes that a step attends to these images. Returns those that it must bring along."""
+        new = [self._pinned[key].image for key in dict.fromkeys(keys) if key not in self.sent]
+        self.sent.update(image.key for image in new)
+        return new
 
     def pending_from(self, encoder: str) -> list[Prefetch]:
         return [p for key, p in self._pinned.items() if key not in self._ready and p.image.encoder == encoder]
@@ -65,6 +73,7 @@ class ImagePins:
         for key in [key for key in self._pinned if key not in wanted]:
             del self._pinned[key]
             self._ready.discard(key)
+            self.sent.discard(key)
             orders.append(Release(key))
         for key, image in wanted.items():
             if key not in self._pinned:

@@ -1,6 +1,7 @@
 """Connects the core to the stages and to the callers of Generate, for one epoch."""
 
 import asyncio
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -9,17 +10,14 @@ import grpc
 from ..common.link import StageLink
 from ..v1 import membership_pb2 as pb
 from ..v1 import scheduler_pb2, stage_pb2
-from .core import Core, Finish, Output, Step
+from .core import Core
 from .images import Prefetch
 from .members import Peer
+from .messages import to_extras, to_response, to_step
 from .sequence import Sequence
+from .steps import Finish, Output, Step
 
-_REASONS = {
-    None: scheduler_pb2.FINISH_REASON_UNSPECIFIED,
-    Finish.STOP: scheduler_pb2.FINISH_REASON_STOP,
-    Finish.LENGTH: scheduler_pb2.FINISH_REASON_LENGTH,
-    Finish.IMAGE_LOST: scheduler_pb2.FINISH_REASON_IMAGE_LOST,
-}
+_FAILURES = {Finish.ERROR: grpc.StatusCode.ABORTED, Finish.REFUSED: grpc.StatusCode.INVALID_ARGUMENT}
 
 
 @dataclass(frozen=True)
@@ -65,7 +63,8 @@ class Pipeline:
             self._advance([])
 
     def on_result(self, result: stage_pb2.StepResult) -> None:
-        self._advance(self.core.step_finished(result.epoch, result.number, list(result.token_ids), result.error))
+        token_ids, extras = list(result.token_ids), to_extras(result)
+        self._advance(self.core.step_finished(result.epoch, result.number, token_ids, result.error, extras))
 
     def on_prefetched(self, result: pb.PrefetchResult) -> None:
         self._advance(self.core.image_fetched(result.epoch, result.ticket, result.error))
@@ -93,7 +92,7 @@ class Pipeline:
         # The next step leaves first, so that the stages work while tokens travel to their users.
         for order in self.core.schedule():
             if isinstance(order, Step):
-                self._link.send([stage_pb2.StepFrame(step=self._encode(order))])
+                self._link.send([stage_pb2.StepFrame(step=to_step(self._epoch, order))])
             elif isinstance(order, Prefetch):
                 image = order.image
                 prefetch = pb.Prefetch(
@@ -106,37 +105,8 @@ class Pipeline:
                 self._first_stage.send(pb.Directive(prefetch=prefetch))
             else:
                 self._release(order.key)
-        for output in outputs:
-            outbox = self._outboxes.pop(output.sequence) if output.finish else self._outboxes[output.sequence]
-            outbox.put_nowait(_response(output))
-
-    def _encode(self, step: Step) -> stage_pb2.Step:
-        message = stage_pb2.Step(epoch=self._epoch, number=step.number)
-        for chunk in step.chunks:
-            first_row = len(message.token_ids)
-            message.chunks.add(
-                sequence_id=chunk.sequence.id,
-                num_past=chunk.start,
-                num_tokens=len(chunk.token_ids),
-                block_ids=chunk.block_ids,
-                sampling=chunk.sequence.sampling if chunk.samples else None,
-            )
-            message.token_ids.extend(chunk.token_ids)
-            message.positions.extend(range(chunk.start, chunk.end))
-            for piece in chunk.images:
-                step_row = first_row + piece.position - chunk.start
-                message.images.add(key=piece.key, image_row=piece.image_row, step_row=step_row, num_rows=piece.num_rows)
-        return message
-
-
-def _response(output: Output) -> scheduler_pb2.GenerateResponse | Failure:
-    if output.finish is Finish.ERROR:
-        return Failure(grpc.StatusCode.ABORTED, output.detail)
-    token_ids = [] if output.token_id is None else [output.token_id]
-    return scheduler_pb2.GenerateResponse(
-        index=output.sequence.num_output_tokens - len(token_ids),
-        token_ids=token_ids,
-        finish_reason=_REASONS[output.finish],
-        num_cached_tokens=output.sequence.num_cached,
-        detail=output.detail,
-    )
+        for sequence, group in itertools.groupby(outputs, lambda output: output.sequence):
+            own = list(group)
+            finish = own[-1].finish
+            outbox = self._outboxes.pop(sequence) if finish else self._outboxes[sequence]
+            outbox.put_nowait(Failure(_FAILURES[finish], own[-1].detail) if finish in _FAILURES else to_response(own))

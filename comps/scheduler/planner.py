@@ -13,6 +13,7 @@ from .settings import SchedulerOptions
 # Without --max-model-len, balance is given up for a context this long, but not for a longer one.
 WANTED_CONTEXT = 8192
 SHORTEST_CONTEXT = 512
+WANTED_RESIDENT_IMAGES = 8
 
 
 class NoRoomError(VlmeshError):
@@ -22,18 +23,26 @@ class NoRoomError(VlmeshError):
 def plan_layers(
     spec: DecoderSpec, stages: Sequence[Capacity], options: SchedulerOptions
 ) -> tuple[list[range], Workload]:
-    """The split, and the workload that it has room for. Unless the context is given, it is halved until one fits."""
+    """The split, and the workload that it has room for.
+
+    Until one fits, the images held for cross-attention are halved and then the context, unless they are given.
+    """
+    num_images = options.max_resident_images or WANTED_RESIDENT_IMAGES
     context = options.max_model_len or min(spec.max_positions, WANTED_CONTEXT)
     while True:
         workload = Workload(
             max_step_tokens=min(options.max_num_batched_tokens, options.max_num_seqs * context),
             max_num_seqs=min(options.max_num_seqs, options.max_num_batched_tokens),
             context=context,
+            max_cross_rows=num_images * spec.max_image_rows,
         )
         layers = options.manual_split() or split_layers(spec, stages, workload)
         footprints = [Footprint.of_layers(spec, c, workload, r) for c, r in zip(stages, layers, strict=True)]
         if all(footprint.fits for footprint in footprints):
             break
+        if spec.cross_layers and num_images > 1 and not options.max_resident_images:
+            num_images //= 2
+            continue
         if options.max_model_len or context <= SHORTEST_CONTEXT:
             index, worst = max(enumerate(footprints), key=lambda f: f[1].needed_bytes - f[1].capacity.memory_bytes)
             raise NoRoomError(

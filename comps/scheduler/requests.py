@@ -1,42 +1,106 @@
 """From a GenerateRequest to a sequence, refusing what the core could not run."""
 
+import dataclasses
 import math
+import sys
+from dataclasses import dataclass
+from typing import Literal
 
 from ..common.errors import BadInputError
+from ..v1 import sequence_pb2 as pb
 from ..v1.membership_pb2 import Model
 from ..v1.scheduler_pb2 import GenerateRequest
 from .sequence import Image, Sequence
 
+MAX_TOP_LOGPROBS = 100
 
-def to_sequence(sequence_id: int, request: GenerateRequest, model: Model) -> Sequence:
-    num_prompt = len(request.prompt_ids)
+_POOLINGS: dict[int, Literal["mean", "last"]] = {pb.POOLING_MEAN: "mean", pb.POOLING_LAST: "last"}
+
+
+@dataclass(frozen=True)
+class Abilities:
+    """Of the present pipeline."""
+
+    step_version: int = 1
+    """The last stage's."""
+
+    max_cross_rows: int = 0
+    """Above 0 if images are attended to, and not embedded."""
+
+
+def to_sequence(sequence_id: int, request: GenerateRequest, model: Model, can: Abilities | None = None) -> Sequence:
+    can = can or Abilities()
+    tokens, num_prompt = [*request.prompt_ids, *request.output_ids], len(request.prompt_ids)
     if not num_prompt:
         raise BadInputError("the prompt is empty")
-    room = model.max_model_len - num_prompt
-    max_tokens = min(request.max_tokens, room) if request.may_shorten else request.max_tokens
-    if max_tokens > room or len(request.output_ids) >= room:
-        raise BadInputError(
-            f"{num_prompt} prompt tokens and {request.max_tokens} output tokens exceed the context of "
-            f"{model.max_model_len}"
-        )
-    if max_tokens <= len(request.output_ids):
-        raise BadInputError("max_tokens leaves no token to generate")
-    tokens = [*request.prompt_ids, *request.output_ids]
-    if (largest := max(tokens)) >= model.vocab_size:
+    max_tokens = _max_tokens(request, model)
+    images = _images(request)
+    if can.max_cross_rows:
+        if images and request.prompt_logprobs:
+            raise BadInputError("this model cannot score a prompt with images, since it never writes an image's token")
+        images = attended_images(images, [span.num_rows for span in request.images], can.max_cross_rows)
+    # An image's own token may lie past those that the model can write.
+    markers = {image.runs[0].start for image in images if image.cross_rows}
+    texts = [token for position, token in enumerate(tokens) if position not in markers] if markers else tokens
+    if (largest := max([*texts, *request.rules.logit_bias], default=0)) >= model.vocab_size:
         raise BadInputError(f"token id {largest} is outside the vocabulary of {model.vocab_size}")
-    sampling = request.sampling
-    if not (math.isfinite(sampling.temperature) and sampling.temperature >= 0 and 0 <= sampling.top_p <= 1):
-        raise BadInputError("temperature must be at least 0, and top_p between 0 and 1")
-    return Sequence(
+    _check_sampling(request.sampling, request.rules)
+    sequence = Sequence(
         sequence_id,
         tokens,
         num_prompt,
         max_tokens,
         frozenset(request.stop_token_ids),
-        _images(request),
-        sampling,
+        images,
+        request.sampling,
         request.isolated,
+        rules=request.rules if _has_rules(request.rules) else None,
+        scores_prompt=request.prompt_logprobs,
+        pooling=_POOLINGS.get(request.pooling),
     )
+    if can.step_version < 1 and _needs_version_1(sequence):
+        raise BadInputError("the last stage is too old for logprobs, penalties, grammars, min_p, typical_p or pooling")
+    return sequence
+
+
+def _max_tokens(request: GenerateRequest, model: Model) -> int:
+    num_prompt, num_output = len(request.prompt_ids), len(request.output_ids)
+    if request.pooling and (request.pooling not in _POOLINGS or request.max_tokens or request.prompt_logprobs):
+        raise BadInputError("pooling must be mean or last, with max_tokens 0 and no prompt_logprobs")
+    only_reads = (request.pooling or request.prompt_logprobs) and not request.max_tokens and not num_output
+    room = model.max_model_len - num_prompt
+    max_tokens = min(request.max_tokens, room) if request.may_shorten else request.max_tokens
+    if max_tokens > room or room < (0 if only_reads else num_output + 1):
+        raise BadInputError(
+            f"{num_prompt} prompt tokens and {request.max_tokens} output tokens exceed the context of "
+            f"{model.max_model_len}"
+        )
+    if max_tokens <= num_output and not only_reads:
+        raise BadInputError("max_tokens leaves no token to generate")
+    return max_tokens
+
+
+def _check_sampling(sampling: pb.Sampling, rules: pb.Rules) -> None:
+    if not (math.isfinite(sampling.temperature) and sampling.temperature >= 0 and 0 <= sampling.top_p <= 1):
+        raise BadInputError("temperature must be at least 0, and top_p between 0 and 1")
+    if not (0 <= sampling.min_p <= 1 and 0 <= sampling.typical_p <= 1):
+        raise BadInputError("min_p and typical_p must be between 0 and 1")
+    if sampling.top_logprobs > MAX_TOP_LOGPROBS:
+        raise BadInputError(f"top_logprobs may be {MAX_TOP_LOGPROBS} at most")
+    added = (rules.frequency_penalty, rules.presence_penalty, *rules.logit_bias.values())
+    if not (all(abs(value) <= 1e9 for value in added) and 0 <= rules.repetition_penalty < math.inf):
+        raise BadInputError("penalties and biases must be finite, and repetition_penalty at least 0")
+
+
+def _has_rules(rules: pb.Rules) -> bool:
+    penalises = rules.frequency_penalty or rules.presence_penalty or rules.repetition_penalty not in (0, 1)
+    return bool(penalises or rules.logit_bias or rules.grammar)
+
+
+def _needs_version_1(sequence: Sequence) -> bool:
+    sampling = sequence.sampling
+    new_sampling = sampling.min_p or 0 < sampling.typical_p < 1 or sampling.HasField("top_logprobs")
+    return bool(new_sampling or sequence.rules or sequence.scores_prompt or sequence.pooling)
 
 
 def _images(request: GenerateRequest) -> tuple[Image, ...]:
@@ -51,3 +115,23 @@ def _images(request: GenerateRequest) -> tuple[Image, ...]:
             position = run.stop
         images.append(Image(span.key, span.encoder, runs))
     return tuple(images)
+
+
+def attended_images(images: tuple[Image, ...], sizes: list[int], max_rows: int) -> tuple[Image, ...]:
+    """An image is seen from its token until the next image's. Adjacent images are a group, and stay together."""
+    attended: list[Image] = []
+    end, group = sys.maxsize, dict[str, int]()
+    for image, size in zip(reversed(images), reversed(sizes), strict=True):
+        if image.num_rows != 1 or not size:
+            raise BadInputError("with this model an image span is one token, and states its num_rows")
+        start = image.runs[0].start
+        if attended and attended[-1].seen_from.start != start + 1:
+            end, group = attended[-1].seen_from.start, {}
+        group[image.key] = size
+        if (num_rows := sum(group.values())) > max_rows:
+            raise BadInputError(
+                f"{len(group)} images in a row need {num_rows} image tokens at once, and there is room for {max_rows}; "
+                "put text between them, use detail low, or raise --max-resident-images"
+            )
+        attended.append(dataclasses.replace(image, cross_rows=size, seen_from=range(start, end)))
+    return tuple(reversed(attended))

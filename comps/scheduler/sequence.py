@@ -1,9 +1,12 @@
 """A sequence and its images, as the core sees them."""
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
+
+from .guesses import Guesser
 
 
 class ImageSlice(NamedTuple):
@@ -13,6 +16,11 @@ class ImageSlice(NamedTuple):
     num_rows: int
 
 
+class View(NamedTuple):
+    positions: range
+    keys: tuple[str, ...]
+
+
 @dataclass(frozen=True)
 class Image:
     key: str
@@ -20,13 +28,25 @@ class Image:
     runs: tuple[range, ...]
     """The prompt positions that take the image's rows, in order."""
 
+    cross_rows: int = 0
+    """If its rows replace no embeddings but are attended to: their number. `runs` is then its one token."""
+
+    seen_from: range = range(0)
+    """The positions that attend to those rows."""
+
     @cached_property
     def num_rows(self) -> int:
-        return sum(map(len, self.runs))
+        return self.cross_rows or sum(map(len, self.runs))
 
     @property
     def end(self) -> int:
-        return self.runs[-1].stop
+        """From this position on it is not needed."""
+        return self.seen_from.stop if self.cross_rows else self.runs[-1].stop
+
+    def first_use(self, start: int, end: int) -> int:
+        """The first position from `start` on that needs it, or else `end`."""
+        ranges = (self.seen_from,) if self.cross_rows else self.runs
+        return min(next((max(run.start, start) for run in ranges if run.stop > start), end), end)
 
     def slices(self, start: int, end: int) -> Iterator[ImageSlice]:
         row = 0
@@ -72,6 +92,19 @@ class Sequence:
     tenure: int = 0
     """Goes up whenever the sequence loses its blocks, which voids its chunks in flight."""
 
+    rules: Any = None
+    """Passed through to the last stage, with the tokens so far, once per tenure."""
+
+    scores_prompt: bool = False
+    """Until the prompt's scores have been given out."""
+
+    pooling: Literal["mean", "last"] | None = None
+
+    scores: list[Any] = field(default_factory=list, init=False)
+    pooled: list[float] = field(default_factory=list, init=False)
+    history_sent: bool = field(default=False, init=False)
+    guesser: Guesser = field(default_factory=Guesser, init=False)
+
     @property
     def num_output_tokens(self) -> int:
         return len(self.tokens) - self.num_prompt_tokens
@@ -80,6 +113,21 @@ class Sequence:
     def is_decoding(self) -> bool:
         """Whether only the newest output token is left to compute, or is being computed."""
         return self.num_output_tokens > 0 and self.num_computed >= len(self.tokens) - 1
+
+    @property
+    def needs_every_row(self) -> bool:
+        """Whether its result depends on more of the prompt than the keys and values that a cache could supply."""
+        return self.scores_prompt or self.pooling == "mean"
+
+    def views(self, start: int, end: int) -> list[View]:
+        """The stretches between two positions that attend to images, each with those that it sees."""
+        images = [image for image in self.images if image.cross_rows and image.first_use(start, end) < end]
+        edges = sorted({min(max(edge, start), end) for i in images for edge in (i.seen_from.start, i.seen_from.stop)})
+        views = (
+            View(range(low, high), tuple(image.key for image in images if low in image.seen_from))
+            for low, high in itertools.pairwise(edges)
+        )
+        return [view for view in views if view.keys]
 
     def image_slices(self, start: int, end: int) -> list[ImageSlice]:
         return [piece for image in self.images if image.end > start for piece in image.slices(start, end)]

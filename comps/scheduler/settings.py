@@ -36,6 +36,12 @@ class SchedulerOptions(Settings):
     steps_in_flight: int | None = Field(
         None, ge=1, description="Steps in the pipeline at once. Default: the stages that have cores of their own."
     )
+    num_speculative_tokens: int = Field(
+        4, ge=0, le=32, description="Tokens to guess ahead from the prompt and the answer so far. 0 is off."
+    )
+    max_resident_images: int | None = Field(
+        None, ge=1, description="Llama-3.2-Vision: images of full size that stages hold at once. Default: up to 8."
+    )
     enable_prefix_caching: bool = Field(True, description="Reuse the keys and values of prompts seen before.")
     skip_tokenizer_init: bool = Field(False, description="Run without a tokenizer: token ids in, token ids out.")
     failure_timeout: float = Field(

@@ -41,10 +41,18 @@ class Step(_message.Message):
     images: _containers.RepeatedCompositeFieldContainer[ImageSlice]
     error: str
     ended_sequence_ids: _containers.RepeatedScalarFieldContainer[int]
-    new_images: _containers.RepeatedScalarFieldContainer[str]
+    new_images: _containers.RepeatedCompositeFieldContainer[NewImage]
     held_images: _containers.RepeatedScalarFieldContainer[str]
     views: _containers.RepeatedCompositeFieldContainer[View]
-    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageSlice, _Mapping]]] = ..., error: _Optional[str] = ..., ended_sequence_ids: _Optional[_Iterable[int]] = ..., new_images: _Optional[_Iterable[str]] = ..., held_images: _Optional[_Iterable[str]] = ..., views: _Optional[_Iterable[_Union[View, _Mapping]]] = ...) -> None: ...
+    def __init__(self, epoch: _Optional[int] = ..., number: _Optional[int] = ..., chunks: _Optional[_Iterable[_Union[Chunk, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[ImageSlice, _Mapping]]] = ..., error: _Optional[str] = ..., ended_sequence_ids: _Optional[_Iterable[int]] = ..., new_images: _Optional[_Iterable[_Union[NewImage, _Mapping]]] = ..., held_images: _Optional[_Iterable[str]] = ..., views: _Optional[_Iterable[_Union[View, _Mapping]]] = ...) -> None: ...
+
+class NewImage(_message.Message):
+    __slots__ = ("key", "num_rows")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    key: str
+    num_rows: int
+    def __init__(self, key: _Optional[str] = ..., num_rows: _Optional[int] = ...) -> None: ...
 
 class View(_message.Message):
     __slots__ = ("step_row", "num_rows", "keys")

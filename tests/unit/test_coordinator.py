@@ -113,6 +113,6 @@ def test_two_drains_at_once_each_get_a_standby(play):
         for name in "ba":
             stages.report(name, pb.STATE_DRAINING)
             await stages.settle()
-        assert stages.preloads == [("c", 1), ("d", 0)]
+        assert stages.preloads == [("d", 1), ("c", 0)]
 
     play(script)

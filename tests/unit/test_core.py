@@ -34,6 +34,8 @@ def run_to_end(core):
 def test_random_schedules_give_solo_answers_and_leak_nothing():
     totals = simulate(range(1000))
     assert min(totals[name] for name in ("preemptions", "cached tokens", "epochs lost", "isolated")) > 30
+    assert min(totals[name] for name in ("right guesses", "images sent", "scored", "pooled")) > 100
+    assert totals["guesses"] > totals["right guesses"] + 100
 
 
 def test_an_isolated_sequence_has_the_pipeline_to_itself_until_its_first_token():

@@ -5,7 +5,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+    TypicalLogitsWarper,
+)
 
 from vlmesh.llm_stage.sampler import gumbel_noise, sample
 from vlmesh.v1.sequence_pb2 import Sampling
@@ -26,13 +32,25 @@ def test_the_noise_is_the_one_that_the_proto_defines(seed, index, token_id):
     assert gumbel_noise(seed, index, np.array([token_id]))[0] == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.parametrize(("temperature", "top_k", "top_p"), [(1, 0, 1), (0.6, 0, 0.8), (2, 5, 1), (1.5, 8, 0.7)])
-def test_tokens_follow_the_distribution_that_transformers_samples_from(temperature, top_k, top_p):
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "min_p", "typical_p"),
+    [
+        (1, 0, 1, 0, 1),
+        (0.6, 0, 0.8, 0, 1),
+        (2, 5, 1, 0, 1),
+        (1.5, 8, 0.7, 0, 1),
+        (0.8, 0, 1, 0.2, 1),
+        (1, 12, 1, 0.01, 0.3),
+    ],
+)
+def test_tokens_follow_the_distribution_that_transformers_samples_from(temperature, top_k, top_p, min_p, typical_p):
     logits = np.random.default_rng(0).normal(size=20).astype(np.float32)
     scores = TemperatureLogitsWarper(float(temperature))(None, torch.tensor(logits)[None])
     scores = TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 20)(None, scores))
+    scores = MinPLogitsWarper(min_p)(None, scores)
+    scores = TypicalLogitsWarper(typical_p)(None, scores) if typical_p < 1 else scores
     expected, draws = scores.softmax(-1)[0].numpy(), 6000
-    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    settings = {"temperature": temperature, "top_k": top_k, "top_p": top_p, "min_p": min_p, "typical_p": typical_p}
     tokens = [sample(logits, Sampling(seed=draw // 100, **settings), draw % 100) for draw in range(draws)]
     share = np.bincount(tokens, minlength=20) / draws
     assert np.all(np.abs(share - expected) <= 4 * np.sqrt(expected * (1 - expected) / draws))

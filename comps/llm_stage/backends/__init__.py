@@ -12,6 +12,10 @@ def import_backend(name: str) -> None:
 
 def load_backend(name: str, config: BackendConfig, weights: StageWeights) -> Backend:
     """Imports only the runtime that is asked for: each costs hundreds of megabytes."""
+    if name == "native":
+        from .native import NativeBackend
+
+        return NativeBackend(config, weights)
     if name == "openvino":
         from .openvino import OpenVinoBackend
 

@@ -26,6 +26,8 @@ class BackendConfig:
 
     revision: str | None = None
     max_model_len: int = 0
+    enforce_eager: bool = False
+    """Capture no CUDA graphs."""
 
     @property
     def has_head(self) -> bool:

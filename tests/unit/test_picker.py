@@ -1,0 +1,82 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import RepetitionPenaltyLogitsProcessor
+
+from vlmesh.llm_stage.picker import Picker
+from vlmesh.llm_stage.rules import RuleState
+from vlmesh.scheduler.guesses import Guesser
+from vlmesh.v1.stage_pb2 import History, Step
+
+LOGITS = np.random.default_rng(0).normal(size=(40, 12)).astype(np.float32)
+RULES = {"repetition_penalty": 1.5, "frequency_penalty": 0.4, "presence_penalty": 0.3, "logit_bias": {3: 1.5}}
+SAMPLING = {"temperature": 1, "seed": 5, "top_logprobs": 2}
+
+
+def pick(picker, position, guesses=(), history=None):
+    chunk = {"num_past": position, "num_tokens": 1 + len(guesses), "num_guesses": len(guesses), "history": history}
+    step = Step(chunks=[chunk | {"sampling": SAMPLING}], token_ids=[0, *guesses])
+    result = picker.pick(step, LOGITS[position : position + 1 + len(guesses)])
+    (extras,) = result.chunks
+    return [*result.token_ids, *extras.more_token_ids], extras
+
+
+def test_penalties_are_transformers_and_openais():
+    prompt, output, logits = [1, 2, 2], [2, 5, 5, 7], LOGITS[0]
+    expected = torch.tensor(logits)[None]
+    expected[0, 3] += 1.5
+    expected = RepetitionPenaltyLogitsProcessor(1.5)(torch.tensor([prompt + output]), expected)[0].numpy()
+    counts = np.bincount(output, minlength=12)
+    expected = expected - 0.4 * counts - 0.3 * (counts > 0)
+    state = RuleState(History(rules=RULES, prompt_ids=prompt, output_ids=output), 12, None)
+    np.testing.assert_allclose(state.apply(logits), expected, atol=1e-6)
+
+
+def test_guesses_and_a_rebuilt_history_change_no_token():
+    picker, plain = Picker(), []
+    for position in range(30):
+        plain += pick(picker, position, history=None if position else History(rules=RULES))[0]
+    picker, history = Picker(), History(rules=RULES, output_ids=plain[:10])
+    assert pick(picker, 10, plain[10:14], history)[0] == plain[10:15]
+    assert pick(picker, 15, [plain[15], (plain[16] + 1) % 12, plain[17]])[0] == plain[15:17]
+    assert pick(picker, 17, plain[17:29])[0] == plain[17:]
+
+
+def test_logprobs_are_the_models_own():
+    (token,), extras = pick(Picker(), 0, history=History(rules={"logit_bias": {4: 100}}))
+    expected = torch.tensor(LOGITS[0]).log_softmax(0)
+    (entry,) = extras.logprobs
+    assert token == 4
+    assert entry.logprob == pytest.approx(expected[4].item(), abs=1e-6)
+    assert entry.top_ids == expected.topk(2).indices.tolist()
+    assert list(entry.top_logprobs) == pytest.approx(expected.topk(2).values.tolist(), abs=1e-6)
+
+
+def test_rules_that_cannot_be_followed_end_one_sequence_alone():
+    chunks = [
+        {"sequence_id": number, "num_tokens": 1, "sampling": {}, "history": {"rules": {"logit_bias": {biased: 100}}}}
+        for number, biased in enumerate([12, 11])
+    ]
+    result = Picker().pick(Step(chunks=chunks, token_ids=[0, 0]), LOGITS[:2])
+    assert result.token_ids[1] == 11
+    assert [(extras.index, "outside the vocabulary" in extras.error) for extras in result.chunks] == [(0, True)]
+
+
+@given(st.lists(st.integers(0, 3), min_size=1, max_size=40), st.integers(1, 6))
+def test_a_guess_is_what_followed_the_last_tokens_before(tokens, limit):
+    guesses = Guesser().guess(tokens, limit)
+    followers = {tokens[end] for end in range(3, len(tokens)) if tokens[end - 3 : end] == tokens[-3:]}
+    assert len(guesses) == (limit if followers else 0)
+    assert set(guesses[:1]) <= followers
+
+
+def test_guessing_backs_off_after_misses_and_returns_when_the_text_copies():
+    guesser, source = Guesser(), list(range(100, 130))
+    tokens = [*source, 1, *source[:3]]
+    assert guesser.guess(tokens, 4, stops={105}) == [103, 104]
+    for _ in range(3):
+        guesser.learn(0)
+    assert guesser.guess(tokens, 4) == []
+    assert guesser.guess(tokens + source[3:6], 4) == source[6:10]
