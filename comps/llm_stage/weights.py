@@ -9,7 +9,9 @@ from ..common.errors import VlmeshError
 from ..common.tensors import Array
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
-from ..models.spec import HEAD, DecoderSpec, Shape
+from ..models.int8_matrix import Int8Matrix
+from ..models.ir_files import IrFiles
+from ..models.spec import EMBEDDING, HEAD, DecoderSpec, Shape
 from ..models.tensor_files import TensorFiles, refuse_unexpected
 
 
@@ -80,7 +82,8 @@ class StageWeights:
         spec = model.decoder
         if num_ranks not in (sizes := spec.tensor_parallel_sizes()):
             raise VlmeshError(f"{num_ranks} ranks cannot share this model's heads; {', '.join(map(str, sizes))} can")
-        self._files = TensorFiles(checkpoint)
+        self._files = IrFiles(checkpoint) if checkpoint.is_ir else TensorFiles(checkpoint)
+        self._num_ranks = num_ranks
         self._slices: dict[str, _Slice] = {}
         for name, shape in spec.tensors(layers):
             num_groups, offset, stride = _stored_rows(model, name, shape[0])
@@ -104,13 +107,28 @@ class StageWeights:
         return (len(piece.rows),) if piece.columns is None else (len(piece.rows), len(piece.columns))
 
     def read(self, *names: str) -> Array:
-        """The tensors as stored. Several are joined along the first axis, for one matrix product in place of many."""
+        """The tensors as stored, but an IR's 8-bit ones in float32.
+
+        Several are joined along the first axis, for one matrix product in place of many.
+        """
         return self._read([self._slices[name] for name in names])
 
     def read_rows(self, name: str, rows: range) -> Array:
         """`read(name)[rows.start : rows.stop]`, without reading the other rows."""
         piece = self._slices[name]
         return self._read([replace(piece, rows=piece.rows[rows.start : rows.stop])])
+
+    def read_int8(self, *names: str) -> Int8Matrix | None:
+        """Like `read`, but as an IR stores them. None unless all are 8-bit and the stage has one rank."""
+        files, pieces = self._files, [self._slices[name] for name in names]
+        if not isinstance(files, IrFiles) or self._num_ranks > 1 or not all(files.is_int8(p.stored) for p in pieces):
+            return None
+        runs = [(piece.stored, range(first, first + length)) for piece in pieces for first, length in piece.runs()]
+        return Int8Matrix.join([files.read_int8(stored, rows) for stored, rows in runs])
+
+    def read_embedding(self) -> Array | Int8Matrix:
+        """A table to index by token ids, no wider in memory than it is stored."""
+        return self.read_int8(EMBEDDING) or self.read(EMBEDDING)
 
     def read_linear(self, layer: int, *modules: str) -> tuple[Array, Array | None]:
         """The weight and bias of one or more of a layer's projections, fused."""

@@ -22,12 +22,15 @@ class ChatFormat:
     stop_tokens: tuple[str, ...]
 
     def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
-        """Takes messages as a vision model's template does, each with a list of parts."""
-        turns = [
-            (m["role"], "".join(self.image if part["type"] == "image" else part["text"] for part in m["content"]))
-            for m in messages
-        ]
+        """Takes messages as a template does, each with a string or a list of parts."""
+        turns = [(message["role"], self.text_of(message)) for message in messages]
         if not turns or turns[0][0] != "system":
             turns.insert(0, ("system", self.system_message))
         text = "".join(self.header.format(role=role) + content + self.separator for role, content in turns)
         return text + self.header.format(role="assistant") if add_generation_prompt else text
+
+    def text_of(self, message: dict[str, Any]) -> str:
+        content = message.get("content") or ""
+        if isinstance(content, str):
+            return content
+        return "".join(self.image if part["type"] == "image" else part["text"] for part in content)

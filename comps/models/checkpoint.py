@@ -8,11 +8,13 @@ from pathlib import Path
 from ..common.errors import VlmeshError
 from . import hub
 from .config import Json, read_json
+from .ir_graph import GRAPH_FILE, WEIGHTS_FILE, IrTensor, read_ir
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_VISION_GRAPH_FILE = "openvino_language_model.xml"
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", GRAPH_FILE, _VISION_GRAPH_FILE]
 _FINGERPRINT_SAMPLES = 256
 _FINGERPRINT_SAMPLE_BYTES = 4096
 
@@ -59,7 +61,22 @@ class Checkpoint:
             raise VlmeshError(f"{INDEX_FILE} needs a weight_map from tensor names to file names")
         return index
 
+    @functools.cached_property
+    def is_ir(self) -> bool:
+        """Whether the weights are an OpenVINO IR. Safetensors that lie beside one are used instead."""
+        has_ir = any((self.folder / name).exists() for name in (GRAPH_FILE, WEIGHTS_FILE, _VISION_GRAPH_FILE))
+        return has_ir and not self._has_safetensors()
+
+    @functools.cached_property
+    def ir_tensors(self) -> dict[str, IrTensor]:
+        return read_ir(self.folder / GRAPH_FILE)
+
+    def _has_safetensors(self) -> bool:
+        return any((self.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
+
     def shards(self) -> list[str]:
+        if self.is_ir:
+            return [WEIGHTS_FILE]
         return sorted(set(self.weight_index.values())) if self.weight_index else [SINGLE_FILE]
 
     def fetch(self, shard: str) -> Path:
@@ -68,7 +85,8 @@ class Checkpoint:
         if path.exists():
             return path
         if not self.on_hub:
-            raise VlmeshError(f"the checkpoint has no {shard} (looked in {self.folder}); weights must be safetensors")
+            hint = "; weights must be safetensors or an OpenVINO IR" if shard == SINGLE_FILE else ""
+            raise VlmeshError(f"the checkpoint has no {shard} (looked in {self.folder}){hint}")
         return hub.download_file(self.name, self.revision, shard)
 
 
@@ -81,7 +99,7 @@ def _fingerprint(folder: Path) -> str:
     try:
         for path in sorted(folder.glob("*config.json")):
             digest.update(path.name.encode() + path.read_bytes())
-        for path in sorted(folder.glob("*.safetensors")):
+        for path in sorted(folder.glob("*.safetensors")) + sorted(folder.glob(WEIGHTS_FILE)):
             size = path.stat().st_size
             digest.update(f"{path.name}:{size}".encode())
             with path.open("rb") as file:

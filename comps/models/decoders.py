@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from ..common.errors import VlmeshError
-from . import internlm2, internlm3, llama, phi3, qwen2
+from . import internlm2, internlm3, llama, mistral, phi3, qwen2, qwen3
 from .checkpoint import Checkpoint
 from .config import Json
 from .family import Model
@@ -13,8 +13,10 @@ DECODERS: dict[str, Callable[[Json, Placement], Model]] = {
     "internlm2": internlm2.decoder,
     "internlm3": internlm3.decoder,
     "llama": llama.decoder,
+    "mistral": mistral.decoder,
     "phi3": phi3.decoder,
     "qwen2": qwen2.decoder,
+    "qwen3": qwen3.decoder,
 }
 
 

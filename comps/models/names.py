@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
-from .spec import EMBEDDING, FINAL_NORM, HEAD
+from .spec import EMBEDDING, FINAL_NORM, FINAL_NORM_BIAS, HEAD
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,8 @@ class Names:
     embedding: str
     head: str
     layer_modules: Mapping[str, str]
+    layers: str = "layers"
+    final_norm: str = "norm"
 
     def under(self, placement: Placement) -> Callable[[str], tuple[str, ...]]:
         embedding = tuple(f"{prefix}{self.embedding}.weight" for prefix in placement.body)
@@ -30,13 +32,15 @@ class Names:
         outer = {
             EMBEDDING: embedding + head if placement.tied else embedding,
             HEAD: head + embedding if placement.tied else head,
-            FINAL_NORM: tuple(f"{prefix}norm.weight" for prefix in placement.body),
+            FINAL_NORM: tuple(f"{prefix}{self.final_norm}.weight" for prefix in placement.body),
+            FINAL_NORM_BIAS: tuple(f"{prefix}{self.final_norm}.bias" for prefix in placement.body),
         }
 
         def names(name: str) -> tuple[str, ...]:
             if name in outer:
                 return outer[name]
             _, layer, module, kind = name.split(".")
-            return tuple(f"{prefix}layers.{layer}.{self.layer_modules[module]}.{kind}" for prefix in placement.body)
+            stored = f"{self.layers}.{layer}.{self.layer_modules[module]}.{kind}"
+            return tuple(prefix + stored for prefix in placement.body)
 
         return names

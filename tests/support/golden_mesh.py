@@ -1,6 +1,7 @@
 """Gets a golden's greedy tokens out of a running mesh, with an encoder that serves its recorded embeddings."""
 
 import asyncio
+from pathlib import Path
 
 import numpy as np
 from safetensors.numpy import load_file
@@ -11,6 +12,7 @@ from vlmesh.v1 import scheduler_pb2, scheduler_pb2_grpc, vision_encoder_pb2_grpc
 
 from .mesh import token_ids
 
+GOLDEN = Path(__file__).parents[1] / "golden"
 TOKEN = "test-token"
 ENV = {"VLMESH_MESH_TOKEN": TOKEN}
 METADATA = [("vlmesh-token", TOKEN)]
@@ -54,3 +56,12 @@ def check_golden(api, golden):
         asyncio.run(_generate(api.members("scheduler")[0]["address"], expected))
         == expected["greedy_tokens"][0].tolist()
     )
+
+
+def golden_error(stages, golden):
+    """Of a text golden's logits in this process, over the prompt and the greedy continuation."""
+    expected = load_file(golden / "expected.safetensors")
+    tokens = [*expected["input_ids"][0].tolist(), *expected["greedy_tokens"][0, :-1].tolist()]
+    logits = np.concatenate([expected["logits"][0], expected["greedy_logits"][0, 1:]])
+    runs = [stages.logits([tokens], chunk_size)[0] for chunk_size in (1, 17)]
+    return max(np.abs(row - logits[position]).max() for run in runs for position, row in run.items())

@@ -40,7 +40,17 @@ def plain_internlm2(folder):
     return folder
 
 
-@pytest.mark.parametrize(("family", "options"), [("qwen2", {}), ("qwen2", {"tie_word_embeddings": True}), ("phi3", {})])
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen2", {}),
+        ("qwen2", {"tie_word_embeddings": True}),
+        ("phi3", {}),
+        ("mistral", {"head_dim": 32, "sliding_window": len(TOKENS)}),
+        ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+        ("qwen3", {"head_dim": 16, "attention_bias": True}),
+    ],
+)
 def test_a_family_equals_transformers(family, options, tmp_path):
     check_logits(tmp_path, TOKENS, Reference(tiny.text_model(tmp_path, family, **options)).logits(TOKENS))
 
@@ -82,6 +92,10 @@ def test_a_stored_head_overrules_a_claim_that_it_is_tied(tmp_path):
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 4}, 8192),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 3}, 50),
         ("qwen2", {"use_sliding_window": True, "layer_types": ["sliding_attention"] * 4}, 50),
+        ("qwen3", {}, 8192),
+        ("qwen3", {"use_sliding_window": True, "max_window_layers": 3}, 50),
+        ("mistral", {}, 50),
+        ("mistral", {"sliding_window": None}, 8192),
         ("phi3", {}, 50),
         ("phi3", {"sliding_window": 262144}, 8192),
     ],

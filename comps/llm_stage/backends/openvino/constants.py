@@ -7,6 +7,7 @@ import openvino as ov
 import openvino.opset13 as op
 
 from ....common.tensors import BFLOAT16, Array
+from ....models.int8_matrix import Int8Matrix
 from ...precision import Precision
 from .spill import Spill
 
@@ -60,6 +61,13 @@ class Constants:
         widened = op.convert(constant, "f32")
         widened.get_rt_info()["decompression_0"] = ""  # else it is folded into one more copy, in float32
         return widened
+
+    def int8_matrix(self, matrix: Int8Matrix) -> Node:
+        """With the checkpoint's own values, zero points and scales, whatever the precision."""
+        self.num_bytes += matrix.nbytes
+        values, zero_points = self._spilled(matrix.values), op.constant(matrix.zero_points)
+        centred = op.subtract(op.convert(values, "f32"), op.convert(zero_points, "f32"))
+        return op.multiply(centred, op.constant(matrix.scales))
 
     def _spilled(self, array: Array) -> Node:
         data, shape = self.spill.keep(array), ov.Shape(array.shape)

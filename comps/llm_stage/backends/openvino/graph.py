@@ -42,7 +42,7 @@ class GraphBuilder:
         if self._config.has_head:
             rows = [self._parameter(name, [-1], np.int32) for name in ("logit_rows", "state_rows")]
             sampled, states = (self._norm(op.gather(x, numbers, 0), "norm") for numbers in rows)
-            outputs = [op.matmul(sampled, self._constants.matrix(self._weights.read(HEAD)), False, True), states]
+            outputs = [op.matmul(sampled, self._matrix(HEAD), False, True), states]
         model = ov.Model([op.result(output) for output in outputs], self._states, self._parameters)
         paged_attention_transformation(model)
         return model
@@ -54,9 +54,15 @@ class GraphBuilder:
         return parameter
 
     def _linear(self, x: Node, layer: int, *modules: str) -> Node:
-        weight, bias = self._weights.read_linear(layer, *modules)
-        product = op.matmul(x, self._constants.matrix(weight), False, True)
-        return product if bias is None else op.add(product, self._constants.vector(bias))
+        weights, biases = ([f"layers.{layer}.{module}.{kind}" for module in modules] for kind in ("weight", "bias"))
+        product = op.matmul(x, self._matrix(*weights), False, True)
+        if biases[0] not in self._weights:
+            return product
+        return op.add(product, self._constants.vector(self._weights.read(*biases)))
+
+    def _matrix(self, *names: str) -> Node:
+        stored = self._weights.read_int8(*names)
+        return self._constants.int8_matrix(stored) if stored else self._constants.matrix(self._weights.read(*names))
 
     def _vector(self, name: str) -> Node:
         if name not in self._vectors:

@@ -1,0 +1,50 @@
+"""Families that other packages add. An entry point's name is the `model_type` that it reads."""
+
+from collections.abc import Callable
+from importlib.metadata import EntryPoint, entry_points
+
+from ..common.errors import VlmeshError, one_line
+from .checkpoint import Checkpoint
+from .config import Json
+from .family import Model
+
+GROUP = "vlmesh.models"
+
+Family = Callable[[Checkpoint, Json], Model]
+"""From a checkpoint and the content of its config.json."""
+
+
+def plugin_types() -> set[str]:
+    return set(entry_points(group=GROUP).names)
+
+
+def find_plugin(model_type: str) -> Family | None:
+    """Only this type's plug-in is ever imported, so a broken one harms no other model."""
+    found = list(entry_points(group=GROUP, name=model_type))
+    if len(found) > 1:
+        claims = " and ".join(sorted(map(_describe, found)))
+        raise VlmeshError(f"the plug-ins {claims} both read model type {model_type!r}; uninstall one")
+    return _guarded(found[0]) if found else None
+
+
+def _describe(entry: EntryPoint) -> str:
+    return f"{entry.value} of {entry.dist.name}" if entry.dist else entry.value
+
+
+def _guarded(entry: EntryPoint) -> Family:
+    def read(checkpoint: Checkpoint, config: Json) -> Model:
+        try:
+            model = entry.load()(checkpoint, config)
+            if not isinstance(model, Model):
+                raise TypeError(f"it returned a {type(model).__name__}, where a Model was due")
+            for name, _ in model.decoder.tensors(range(model.decoder.num_layers)):
+                if not (names := model.stored_names(name)) or isinstance(names, str):
+                    raise TypeError(f"stored_names gives no tuple of names for {name}")
+        except VlmeshError:
+            raise
+        except Exception as error:  # it is another package's code
+            reason = f"{type(error).__name__}: {one_line(error)}"
+            raise VlmeshError(f"the plug-in {_describe(entry)} failed: {reason}") from error
+        return model
+
+    return read
