@@ -22,7 +22,7 @@ class Runner:
         self.config = config
         self._rope = Rope(config.spec)
         self.backend = load_backend(backend, config, weights)
-        self._embedding = weights.read(EMBEDDING) if EMBEDDING in weights else None
+        self._embedding = weights.read_embedding() if EMBEDDING in weights else None
         self.weight_bytes = self.backend.weight_bytes + (0 if self._embedding is None else self._embedding.nbytes)
         self.block_bytes = self.backend.block_bytes
         self.num_blocks = 0
