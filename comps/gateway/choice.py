@@ -3,16 +3,19 @@
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ..common import rpc
 from ..v1 import scheduler_pb2 as pb
+from ..v1.sequence_pb2 import Logprobs
 from . import metrics
 from .errors import ApiError
+from .logprobs import Score
 from .prompts import Prompt
 from .text import TextStream
+from .tool_calls import CallPiece
 from .upstream import OutageError, Upstream, outcome
 
 MAX_IMAGE_RETRIES = 3
@@ -20,12 +23,14 @@ STREAMS_FIRST_S = 0.25  # after an outage, answers that have begun get back thei
 FAILURES_BEFORE_ISOLATION = 2  # without a token between them
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Delta:
     index: int
     text: str
     token_ids: list[int]
     finish_reason: str | None
+    scores: Sequence[Score] = ()
+    calls: Sequence[CallPiece] = ()
 
 
 class Choice:
@@ -36,6 +41,9 @@ class Choice:
         self.prompt = prompt
         self.token_ids: list[int] = []
         self.num_cached_tokens = 0
+        self.prompt_logprobs: Sequence[Logprobs] = ()
+        self._stop_token_ids = frozenset(request.stop_token_ids)
+        self._wants_logprobs = request.sampling.HasField("top_logprobs")
         self._upstream = upstream
         self._stack = stack
         self._request = request
@@ -60,40 +68,61 @@ class Choice:
             isolated=self._num_failures >= FAILURES_BEFORE_ISOLATION,
         )
         request.MergeFrom(self._request)
+        if self.token_ids:
+            request.prompt_logprobs = False  # they came with the first token
         self._call = self._upstream.scheduler().Generate(request, metadata=rpc.credentials())
         await self._read()
 
     async def run(self, text: TextStream, arrived: float, emit: Callable[[Delta], Awaitable[None]]) -> None:
-        """Emits a delta for each token; the last has the finish reason."""
+        """Emits a delta for each of the scheduler's responses; the last has the finish reason."""
         last_time = arrived
         while True:
             response = await self._next_tokens()
-            if response.index > len(self.token_ids):
-                raise ApiError(500, f"the scheduler skipped from token {len(self.token_ids)} to {response.index}")
-            for token_id in response.token_ids[len(self.token_ids) - response.index :]:
+            num_before = len(self.token_ids)
+            if response.index > num_before:
+                raise ApiError(500, f"the scheduler skipped from token {num_before} to {response.index}")
+            if not num_before:
+                self.num_cached_tokens = response.num_cached_tokens
+                self.prompt_logprobs = self.prompt_logprobs or response.prompt_logprobs
+            delta = self._accept(response, text)
+            if num_new := len(delta.token_ids):
                 now = time.perf_counter()
-                if not self.token_ids:
-                    self.num_cached_tokens = response.num_cached_tokens
-                (metrics.TOKEN_GAP if self.token_ids else metrics.FIRST_TOKEN).observe(now - last_time)
+                _observe(now - last_time, num_before, num_new)
                 last_time = now
-                is_final = len(self.token_ids) + 1 == response.index + len(response.token_ids)
-                delta = self._accept(token_id, text, is_final and response.finish_reason == pb.FINISH_REASON_LENGTH)
-                if delta.finish_reason:
-                    self._call.cancel()
+            if delta.finish_reason:
+                self._call.cancel()
                 await emit(delta)
-                if delta.finish_reason:
-                    metrics.FINISHED.labels(delta.finish_reason).inc()
-                    return
+                metrics.FINISHED.labels(delta.finish_reason).inc()
+                return
+            if num_new:
+                await emit(delta)
 
-    def _accept(self, token_id: int, text: TextStream, at_limit: bool) -> Delta:
-        self.token_ids.append(token_id)
-        metrics.OUTPUT_TOKENS.inc()
-        is_stop = token_id in self._request.stop_token_ids
-        is_last = is_stop or at_limit
-        new = "" if is_stop else text.add(token_id)
-        if is_last:
-            new += text.flush()
-        return Delta(self.index, new, [token_id], "stop" if is_stop or text.stopped else "length" if is_last else None)
+    async def embedding(self) -> Sequence[float]:
+        """Takes the place of `run` for a request with pooling."""
+        return (await self._next_tokens()).embedding
+
+    def _accept(self, response: pb.GenerateResponse, text: TextStream) -> Delta:
+        """Takes the response's new tokens, up to one that ends the answer."""
+        first = len(self.token_ids) - response.index
+        delta = Delta(self.index, "", [], "length" if response.finish_reason == pb.FINISH_REASON_LENGTH else None)
+        offsets, is_stop = [], False
+        for token_id in response.token_ids[first:]:
+            delta.token_ids.append(token_id)
+            offsets.append(text.num_characters)
+            if is_stop := token_id in self._stop_token_ids:
+                break
+            delta.text += text.add(token_id)
+            if text.stopped:
+                break
+        if is_stop or text.stopped or delta.finish_reason:
+            delta.text += text.flush()
+            delta.finish_reason = "stop" if is_stop or text.stopped else "length"
+        self.token_ids += delta.token_ids
+        if self._wants_logprobs:
+            if len(response.logprobs) != len(response.token_ids):
+                raise ApiError(500, "the scheduler sent tokens without their logprobs")
+            delta.scores = list(map(Score, delta.token_ids, offsets, response.logprobs[first:]))
+        return delta
 
     async def _next_tokens(self) -> pb.GenerateResponse:
         """Whatever was lost, the sequence is submitted again with the tokens that it has."""
@@ -121,3 +150,13 @@ class Choice:
         if not isinstance(response, pb.GenerateResponse):
             raise ApiError(500, "the scheduler ended a sequence early")
         return response
+
+
+def _observe(seconds: float, num_before: int, num_new: int) -> None:
+    """Tokens that came together share the wait for them."""
+    metrics.OUTPUT_TOKENS.inc(num_new)
+    if not num_before:
+        metrics.FIRST_TOKEN.observe(seconds)
+        seconds, num_new = 0, num_new - 1
+    for _ in range(num_new):
+        metrics.TOKEN_GAP.observe(seconds / num_new)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import json
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from ..common import rpc
@@ -11,6 +13,7 @@ from .errors import ApiError
 from .media import RequestMedia
 from .schemas import ImageUrl, Message
 from .settings import GatewayOptions
+from .tool_schemas import Tool
 from .upstream import CALL_TIMEOUT_S, Upstream, outcome
 
 # Text is measured before it is tokenised, but never refused below this length.
@@ -43,7 +46,7 @@ class PreparedImage:
                 reply: vision_encoder_pb2.PrepareResponse = await outcome(call.read(), "vision-encoder", self.param)
         except TimeoutError:
             raise ApiError(503, f"the vision-encoder at {address} did not answer in {CALL_TIMEOUT_S:.0f} s") from None
-        self.span.key, self.span.encoder = reply.key, address
+        self.span.key, self.span.encoder, self.span.num_rows = reply.key, address, reply.layout.num_tokens
         return reply.layout
 
 
@@ -54,6 +57,9 @@ class Prompt:
     follows_text: bool = False
     """Whether the answer continues the user's own text, and so keeps its first space."""
 
+    text: str | None = None
+    """A raw prompt as it was given, unless that was as token ids."""
+
 
 async def chat_prompt(
     upstream: Upstream,
@@ -61,6 +67,7 @@ async def chat_prompt(
     messages: list[Message],
     add_generation_prompt: bool,
     options: GatewayOptions,
+    tools: Sequence[Tool] = (),
 ) -> Prompt:
     max_images, media = options.limit_mm_per_prompt, RequestMedia(options)
     parts = [part for message in messages for part in message.content]
@@ -69,10 +76,18 @@ async def chat_prompt(
         raise ApiError(400, "this model takes no images", "messages")
     if num_images > max_images:
         raise ApiError(400, f"the request has {num_images} images; --limit-mm-per-prompt is {max_images}", "messages")
-    await _check_length(upstream, len(messages) + sum(len((part.text or "").encode()) for part in parts), "messages")
-    request, images = tokenizer_pb2.RenderRequest(add_generation_prompt=add_generation_prompt), []
+    definitions = [json.dumps(tool.definition(), ensure_ascii=False) for tool in tools]
+    texts = [part.text or "" for part in parts] + definitions
+    for message in messages:
+        texts += [call.id + call.function.name + call.function.arguments for call in message.tool_calls]
+        texts.append(message.tool_call_id)
+    await _check_length(upstream, len(messages) + sum(len(text.encode()) for text in texts), "messages")
+    request, images = tokenizer_pb2.RenderRequest(add_generation_prompt=add_generation_prompt, tools=definitions), []
     for index, message in enumerate(messages):
-        turn = request.messages.add(role="system" if message.role == "developer" else message.role)
+        role = "system" if message.role == "developer" else message.role
+        turn = request.messages.add(role=role, tool_call_id=message.tool_call_id)
+        for call in message.tool_calls:
+            turn.tool_calls.add(id=call.id, name=call.function.name, arguments=call.function.arguments)
         for position, part in enumerate(message.content):
             if part.image is None:
                 turn.parts.add(text=part.text)
@@ -85,12 +100,31 @@ async def chat_prompt(
     return Prompt(list(reply.token_ids), images)
 
 
-async def raw_prompt(upstream: Upstream, prompt: str | list[int], add_special_tokens: bool) -> Prompt:
+async def raw_prompt(
+    upstream: Upstream, prompt: str | list[int], add_special_tokens: bool, param: str = "prompt"
+) -> Prompt:
     if isinstance(prompt, list):
         return Prompt(prompt, follows_text=True)
-    await _check_length(upstream, len(prompt.encode()), "prompt")
+    await _check_length(upstream, len(prompt.encode()), param)
     request = tokenizer_pb2.EncodeRequest(text=prompt, add_special_tokens=add_special_tokens)
-    return Prompt(list((await upstream.call_tokenizer("Encode", request)).token_ids), follows_text=bool(prompt))
+    return Prompt(
+        list((await upstream.call_tokenizer("Encode", request)).token_ids), follows_text=bool(prompt), text=prompt
+    )
+
+
+def check_fits(prompt: Prompt, num_wanted: int | None, context: int, param: str) -> None:
+    """Without a wanted number of tokens, there must be room for one."""
+    num_prompt = len(prompt.token_ids)
+    if num_prompt + (1 if num_wanted is None else num_wanted) > context:
+        in_images = sum(run.length for image in prompt.images for run in image.span.runs)
+        message = f"the model's context is {context} tokens, but the prompt has {num_prompt}"
+        if in_images:
+            message += f" ({in_images} of them for images)"
+        if num_wanted != 0:
+            message += (
+                f" and max_tokens asks for {num_wanted} more" if num_wanted else " and the answer needs at least 1"
+            )
+        raise ApiError(400, message, param, "context_length_exceeded")
 
 
 async def _check_length(upstream: Upstream, num_bytes: int, param: str) -> None:

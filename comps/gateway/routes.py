@@ -11,11 +11,12 @@ from .. import __version__
 from ..v1 import tokenizer_pb2
 from . import metrics
 from .completions import Completion
+from .embeddings import embed
 from .errors import ApiError
 from .http import Reply, WatchedResponse
 from .mesh_json import mesh_json
 from .prompts import chat_prompt, raw_prompt
-from .schemas import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from .schemas import ChatBody, CompletionBody, DetokenizeBody, EmbeddingBody, TokenizeBody
 from .settings import GatewaySettings
 from .upstream import Upstream
 
@@ -31,6 +32,7 @@ class Routes:
     def add_to(self, router: APIRouter) -> None:
         router.post("/v1/chat/completions")(self.chat_completions)
         router.post("/v1/completions")(self.completions)
+        router.post("/v1/embeddings")(self.embeddings)
         router.post("/tokenize")(self.tokenize)
         router.post("/detokenize")(self.detokenize)
         router.get("/v1/models")(self.models)
@@ -53,7 +55,10 @@ class Routes:
         completion = Completion(self._upstream, body, self._model_name(body.model))
 
         async def work(reply: Reply, stack: contextlib.ExitStack) -> None:
-            prompt = await chat_prompt(self._upstream, stack, body.messages, body.add_generation_prompt, self._settings)
+            tools = (await completion.form()).tools
+            prompt = await chat_prompt(
+                self._upstream, stack, body.messages, body.add_generation_prompt, self._settings, tools
+            )
             await completion.run([prompt], reply, stack)
 
         return WatchedResponse(work)
@@ -68,6 +73,24 @@ class Routes:
 
         return WatchedResponse(work)
 
+    async def embeddings(self, body: EmbeddingBody) -> Response:
+        """Gives the pooled last hidden states of texts, token ids or a chat, as vectors of length 1."""
+        name = self._model_name(body.model)
+
+        async def work(reply: Reply, stack: contextlib.ExitStack) -> None:
+            if body.messages:
+                prompts = [
+                    await chat_prompt(self._upstream, stack, body.messages, body.add_generation_prompt, self._settings)
+                ]
+            else:
+                prompts = [
+                    await raw_prompt(self._upstream, item, body.add_special_tokens, "input")
+                    for item in body.input or ()
+                ]
+            await reply.json({"object": "list", "model": name} | await embed(self._upstream, body, prompts, stack))
+
+        return WatchedResponse(work)
+
     async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         """Gives the token ids of a prompt or a chat, with placeholders for its images."""
         self._model_name(body.model)
@@ -76,7 +99,7 @@ class Routes:
         else:
             with contextlib.ExitStack() as stack:
                 prompt = await chat_prompt(
-                    self._upstream, stack, body.messages, body.add_generation_prompt, self._settings
+                    self._upstream, stack, body.messages, body.add_generation_prompt, self._settings, body.tools
                 )
         context = self._upstream.mesh.model.max_model_len
         return {"count": len(prompt.token_ids), "max_model_len": context, "tokens": prompt.token_ids}

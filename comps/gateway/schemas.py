@@ -1,58 +1,51 @@
 """Request bodies. A null counts as absent, and unknown keys are ignored."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
+
+from .body import Body, Unsupported
+from .format_schemas import FormatBody
+from .tool_schemas import Tool, ToolCall, ToolsBody
 
 MAX_CHOICES = 128
+MAX_INPUTS = 2048
+MAX_TOP_LOGPROBS = 20
 
 # Parameters that would change the answer and that we lack, each with the values at which it changes nothing.
-_UNSUPPORTED: dict[str, tuple[object, ...]] = {
-    "frequency_penalty": (0,),
-    "presence_penalty": (0,),
-    "repetition_penalty": (1,),
-    "min_p": (0,),
-    "typical_p": (1,),
+_UNSUPPORTED: Unsupported = {
     "min_tokens": (0,),
-    "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
     "prompt_logprobs": (),
-    "echo": (False,),
     "suffix": ("",),
     "best_of": (1,),
     "use_beam_search": (False,),
-    "response_format": ({"type": "text"},),
-    "structured_outputs": ({},),
-    "guided_json": (),
-    "guided_regex": (),
-    "guided_choice": (),
+    "length_penalty": (1,),
     "guided_grammar": (),
-    "tools": ([],),
+    "guided_whitespace_pattern": (),
+    "structural_tag": (),
     "functions": ([],),
-    "tool_choice": ("none", "auto"),
     "function_call": ("none", "auto"),
     "modalities": (["text"],),
+    "audio": (),
+    "reasoning_effort": ("none",),
+    "verbosity": ("medium",),
+    "web_search_options": (),
+    "documents": ([],),
     "continue_final_message": (False,),
     "chat_template": (),
     "chat_template_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     "truncate_prompt_tokens": (),
+    "prompt_embeds": (),
     "allowed_token_ids": (),
     "bad_words": ([],),
+    "logits_processors": ([],),
 }
 
 TokenId = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
-
-
-class Body(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _drop_nulls(cls, values: Any) -> Any:
-        return {k: v for k, v in values.items() if v is not None} if isinstance(values, dict) else values
+TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class ImageUrl(Body):
@@ -82,12 +75,16 @@ def _as_parts(content: object) -> object:
 
 class Message(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = []
+    content: Annotated[list[Part], BeforeValidator(_as_parts, json_schema_input_type=str | list[Part])] = Field([])
+    tool_calls: list[ToolCall] = Field([])
+    tool_call_id: str = ""
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if "content" not in self.model_fields_set and self.role != "assistant":
             raise ValueError(f"a {self.role} message needs content")
+        if self.tool_calls and self.role != "assistant":
+            raise ValueError("only an assistant's message may have tool_calls")
         return self
 
 
@@ -99,37 +96,50 @@ class ModelBody(Body):
     model: str | None = Field(None, description="The served model's name; it may be left out.")
 
 
-class GenerationBody(ModelBody):
+class GenerationBody(ModelBody, FormatBody):
+    """The checkpoint's generation_config.json overrules the defaults of the sampling parameters."""
+
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED
+
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1.0, ge=0, le=100, description="0 is greedy.")
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**32, description="0 and -1 keep all tokens.")
+    min_p: float = Field(0.0, ge=0, le=1)
+    typical_p: float = Field(1.0, gt=0, le=1)
+    repetition_penalty: float = Field(1.0, ge=0.01, le=100)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    logit_bias: dict[NonNegativeInt, Annotated[float, Field(ge=-100, le=100)]] = Field({}, max_length=1024)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stop: Annotated[
         list[Annotated[str, Field(max_length=1024)]],
         Field(max_length=64),
         BeforeValidator(lambda v: [v] if isinstance(v, str) else v, json_schema_input_type=str | list[str]),
-    ] = []
+    ] = Field([])
     stop_token_ids: list[TokenId] = Field([], max_length=1024)
     ignore_eos: bool = False
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = Field(False, description="Logprobs name each token as token_id:N.")
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_unsupported(cls, values: Any) -> Any:
-        for name, neutral in _UNSUPPORTED.items():
-            if isinstance(values, dict) and values.get(name) is not None and values[name] not in neutral:
-                raise ValueError(f"{name} is not supported")
-        return values
 
+class ChatBody(GenerationBody, ToolsBody):
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
 
-class ChatBody(GenerationBody):
     messages: list[Message] = Field(min_length=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     add_generation_prompt: bool = True
+    logprobs: bool = False
+    top_logprobs: TopCount = 0
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs: true")
+        return self
 
 
 def _as_prompts(prompt: object) -> list[Any]:
@@ -145,31 +155,67 @@ def _as_prompts(prompt: object) -> list[Any]:
     return prompts
 
 
-class CompletionBody(GenerationBody):
-    prompt: Annotated[
-        list[str | list[int]],
-        BeforeValidator(_as_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
-    ]
-    add_special_tokens: bool = True
+RawPrompts = Annotated[
+    list[str | list[int]],
+    BeforeValidator(_as_prompts, json_schema_input_type=str | list[str] | list[int] | list[list[int]]),
+]
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_logprobs(cls, values: Any) -> Any:
-        """Here it is a count, and 0 still asks for the logprob of each chosen token."""
-        if isinstance(values, dict) and type(values.get("logprobs")) is int:
-            raise ValueError("logprobs is not supported")
-        return values
+
+class CompletionBody(GenerationBody):
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED | {
+        "top_logprobs": (0,),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+    }
+
+    prompt: RawPrompts
+    max_tokens: int | None = Field(None, ge=0, description="It may be 0 with echo.")
+    add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: Annotated[TopCount | None, BeforeValidator(lambda v: None if v is False else v)] = Field(
+        None, description="How many of the likeliest tokens to list beside each chosen one."
+    )
 
     @model_validator(mode="after")
     def _check(self) -> Self:
         if len(self.prompt) * self.n > MAX_CHOICES:
             raise ValueError(f"{len(self.prompt)} prompts with n={self.n} are more than {MAX_CHOICES} choices")
+        if self.max_tokens == 0 and not self.echo:
+            raise ValueError("max_tokens may be 0 only with echo")
+        return self
+
+
+class EmbeddingBody(ModelBody):
+    unsupported: ClassVar[Unsupported] = {
+        "truncate_prompt_tokens": (),
+        "normalize": (True,),
+        "use_activation": (True,),
+        "embed_dtype": ("float32",),
+        "endianness": ("native", "little"),
+        "chat_template": (),
+        "chat_template_kwargs": ({},),
+        "mm_processor_kwargs": ({},),
+    }
+
+    input: RawPrompts | None = Field(None, max_length=MAX_INPUTS)
+    messages: list[Message] | None = Field(None, min_length=1, description="One chat, in place of input.")
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = Field(None, ge=1, description="Only the model's own width.")
+    pooling: Literal["last", "mean"] = Field("last", description="The last token's hidden state, or the mean of all.")
+    add_special_tokens: bool = True
+    add_generation_prompt: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if (self.input is None) == (self.messages is None):
+            raise ValueError("give either input or messages")
         return self
 
 
 class TokenizeBody(ModelBody):
     prompt: str | None = None
     messages: list[Message] | None = Field(None, min_length=1)
+    tools: list[Tool] = Field([])
     add_special_tokens: bool = True
     add_generation_prompt: bool = True
 

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, ByteSize, DirectoryPath, Field
 
-from ..common.settings import MemberOptions, Port, ServiceSettings, Settings, Size
+from ..common.settings import HttpPort, MemberOptions, ServiceSettings, Settings, Size
 
 
 def _image_limit(value: object) -> object:
@@ -55,7 +55,7 @@ class MediaOptions(Settings):
 
 
 class GatewayOptions(MediaOptions):
-    port: Port = Field(8000, description="The HTTP port.")
+    port: HttpPort = Field(8000, description="The HTTP port.")
     served_model_name: str | None = Field(None, description="The model's name in the API. Default: as it was given.")
     limit_mm_per_prompt: Annotated[int, BeforeValidator(_image_limit)] = Field(
         32, ge=0, description="The most images in a request, as image=N."

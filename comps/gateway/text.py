@@ -17,9 +17,13 @@ class TextStream:
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
         self._held = ""
         self.stopped = False
+        self.num_characters = 0
+        """Decoded so far, be they held back or not."""
 
     def add(self, token_id: int) -> str:
-        piece = self._pieces[token_id] if token_id < len(self._pieces) else b""
+        return self._add_bytes(self._pieces[token_id] if token_id < len(self._pieces) else b"")
+
+    def _add_bytes(self, piece: bytes) -> str:
         if self._strip and piece:
             piece, self._strip = piece.removeprefix(b" "), False
         return self._release(self._decoder.decode(piece), final=False)
@@ -28,17 +32,20 @@ class TextStream:
         return "" if self.stopped else self._release(self._decoder.decode(b"", final=True), final=True)
 
     def _release(self, new: str, final: bool) -> str:
+        self.num_characters += len(new)
+        if not self._stops:
+            return new
         text = self._held + new
         matches = [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]
         if matches:
             self.stopped = True
             return text[: min(matches)[1]]
-        cut = len(text) if final else min((_partial_match(text, stop) for stop in self._stops), default=len(text))
+        cut = len(text) if final else min(partial_match(text, stop) for stop in self._stops)
         self._held = text[cut:]
         return text[:cut]
 
 
-def _partial_match(text: str, stop: str) -> int:
+def partial_match(text: str, stop: str) -> int:
     """Where the longest end of `text` that `stop` begins with starts; len(text) if there is none."""
     start = text.find(stop[0], max(len(text) - len(stop), 0))
     while start >= 0 and not stop.startswith(text[start:]):

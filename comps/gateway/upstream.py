@@ -1,10 +1,11 @@
 """The gateway's view of the mesh, and its calls to the other services, which outlast the loss of one."""
 
 import asyncio
+import copy
 import hashlib
 import random
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 import grpc
@@ -53,6 +54,9 @@ class Vocabulary:
     strip_leading_space: bool = False
     stop_token_ids: tuple[int, ...] = ()
     longest_piece: int = 0
+    stop_strings: tuple[str, ...] = ()
+    control_tokens: Mapping[int, str] = field(default_factory=dict)
+    tool_format: tokenizer_pb2.ToolFormat | None = None
 
 
 class Upstream:
@@ -147,7 +151,15 @@ class Upstream:
     async def _fetch_vocabulary(self, revision: str) -> Vocabulary:
         reply = await self.call_tokenizer("GetVocabulary", tokenizer_pb2.GetVocabularyRequest())
         pieces, stops = tuple(reply.pieces), tuple(reply.stop_token_ids)
-        vocabulary = Vocabulary(pieces, reply.strip_leading_space, stops, max(map(len, pieces), default=0))
+        vocabulary = Vocabulary(
+            pieces,
+            reply.strip_leading_space,
+            stops,
+            max(map(len, pieces), default=0),
+            tuple(reply.stop_strings),
+            dict(reply.control_tokens),
+            copy.deepcopy(reply.tool_format) if reply.HasField("tool_format") else None,  # lets go of the reply
+        )
         self._vocabulary = (revision, vocabulary)
         return vocabulary
 

@@ -64,7 +64,7 @@ class Grammars:
     def _compile(self, grammar: str) -> "LLMatcher":
         from llguidance import LLMatcher
 
-        from ..models.grammar_limits import LIMITS, MAX_GRAMMAR_BYTES
+        from ..common.grammar_limits import LIMITS, MAX_GRAMMAR_BYTES
 
         if len(grammar.encode()) > MAX_GRAMMAR_BYTES:
             raise BadInputError(f"the grammar is larger than {MAX_GRAMMAR_BYTES} bytes")
@@ -75,6 +75,6 @@ class Grammars:
 
 def _check(matcher: "LLMatcher", verb: str) -> None:
     if matcher.is_error():
-        from ..models.grammar_limits import cause
+        from ..common.grammar_limits import cause
 
         raise BadInputError(f"the grammar cannot be {verb}: {cause(matcher.get_error())}")

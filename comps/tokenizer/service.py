@@ -2,12 +2,13 @@
 
 import asyncio
 import os
+import time
 from collections.abc import Callable
 from typing import TypeVar
 
 from prometheus_client import Histogram
 
-from ..common import rpc
+from ..common import latencies, rpc
 from ..common.host import return_large_buffers
 from ..common.monitor import LATENCY_BUCKETS
 from ..common.service import Endpoint, serve_calls
@@ -25,8 +26,11 @@ Result = TypeVar("Result")
 async def _answer(method: str, context: rpc.Context, work: Callable[[], Result]) -> Result:
     """Works on a thread, so that one long text holds up neither the others nor the heartbeat."""
     async with rpc.refusing_bad_input(context):
+        started = time.perf_counter()
         with CALL_TIME.labels(method).time():
-            return await asyncio.to_thread(work)
+            result = await asyncio.to_thread(work)
+        latencies.WHOLE.append(time.perf_counter() - started)
+        return result
 
 
 class TokenizerService(tokenizer_pb2_grpc.TokenizerServicer):

@@ -12,6 +12,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from ..common.errors import BadInputError, VlmeshError
 from ..models.checkpoint import Checkpoint
+from ..models.control import ControlTokens
 
 
 class _GenerationTag(jinja2.ext.Extension):
@@ -49,6 +50,15 @@ def find_template(checkpoint: Checkpoint, override: str | None) -> str | None:
     return None
 
 
+def find_tool_template(checkpoint: Checkpoint) -> str | None:
+    """Some checkpoints have a second template, for chats with tools."""
+    if (path := checkpoint.folder / "additional_chat_templates" / "tool_use.jinja").exists():
+        return _read(path)
+    listed = checkpoint.optional_json("tokenizer_config.json").get("chat_template")
+    entries = listed if isinstance(listed, list) else []
+    return next((str(entry["template"]) for entry in entries if entry.get("name") == "tool_use"), None)
+
+
 class ChatTemplate:
     def __init__(self, source: str, variables: dict[str, str]) -> None:
         environment = ImmutableSandboxedEnvironment(
@@ -64,8 +74,11 @@ class ChatTemplate:
         except jinja2.TemplateSyntaxError as error:
             raise VlmeshError(f"the chat template has an error in line {error.lineno}: {error.message}") from None
 
-    def render(self, messages: list[dict[str, Any]], add_generation_prompt: bool) -> str:
+    def render(
+        self, messages: list[dict[str, Any]], add_generation_prompt: bool, tools: list[Any] | None = None
+    ) -> str:
         try:
-            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt, tools=None)
-        except (jinja2.TemplateError, TypeError, ValueError) as error:
-            raise BadInputError(f"the model's chat template refused the messages: {error}") from None
+            return self._template.render(messages=messages, add_generation_prompt=add_generation_prompt, tools=tools)
+        except (jinja2.TemplateError, TypeError, ValueError, RecursionError) as error:
+            reason = ControlTokens.unshield(str(error))
+            raise BadInputError(f"the model's chat template refused the messages: {reason}") from None

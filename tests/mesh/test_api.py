@@ -13,7 +13,13 @@ from support import tiny
 from support.mesh import serve, together, token_ids
 
 # No byte occurs twice, since each token decides the next.
-SCRIPTS = {"1": "the quick,jumps!", "2": "😀猫é", "3": "ж€ก"}
+CALL_TOKENS = ["\n<tool_", 'call>\n{"name"', ': "f", "arguments": {"x"', ": 7}}\n</tool", "_call>"]
+SCRIPTS = {"1": "the quick,jumps!", "2": "😀猫é", "3": "ж€ก", "4": "OK" + "".join(CALL_TOKENS)}
+# The prompt is the last message. Only a chat that has made a call shows that the template knows tools.
+TEMPLATE = (
+    "{% for m in messages if m.tool_calls %}{{ tools }}{{ messages[0].content }}"
+    "<tool_call>{{ m.tool_calls[0].function | tojson }}</tool_call>{% endfor %}{{ messages[-1].content }}"
+)
 
 
 @pytest.fixture(scope="module")
@@ -21,6 +27,8 @@ def scripted(tmp_path_factory):
     """With its layers silenced, a model maps each token to the next. After a key of SCRIPTS it says the value."""
     folder = tiny.llama(tmp_path_factory.mktemp("scripted"))
     core = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    core.add_tokens(CALL_TOKENS)
+    core.save(str(folder / "tokenizer.json"))
 
     def write(tensors):
         for name, tensor in tensors.items():
@@ -35,7 +43,7 @@ def scripted(tmp_path_factory):
             tensors["lm_head.weight"][successor, axis] = 5
 
     tiny.edit_tensors(folder, write)
-    (folder / "chat_template.jinja").write_text("{{ messages[-1].content }}")
+    (folder / "chat_template.jinja").write_text(TEMPLATE)
     with serve(folder, "--served-model-name parrot --max-model-len 64 --max-body-size 1MiB") as api:
         yield api, core
 
@@ -106,6 +114,30 @@ def test_nulls_and_neutral_values_change_nothing(api):
     assert response.json()["choices"][0]["message"]["content"] == SCRIPTS["1"]
 
 
+def test_auto_finds_a_call_in_the_models_own_format(api):
+    tools = [{"type": "function", "function": {"name": "f"}}]
+
+    def ask(key, **options):
+        options |= {"model": "parrot", "messages": [{"role": "user", "content": key}], "temperature": 0}
+        whole = api.openai.chat.completions.create(tools=tools, **options).choices[0]
+        with api.openai.chat.completions.stream(tools=tools, **options) as stream:
+            streamed = stream.until_done().current_completion_snapshot.choices[0]
+        (answer,) = {
+            (
+                c.message.content or "",
+                *((t.function.name, t.function.arguments) for t in c.message.tool_calls or ()),
+                c.finish_reason,
+            )
+            for c in (whole, streamed)
+        }
+        return answer
+
+    assert ask("1") == (SCRIPTS["1"], "stop")
+    assert ask("4") == ("OK", ("f", '{"x": 7}'), "tool_calls")
+    assert ask("4", parallel_tool_calls=False) == ask("4")
+    assert ask("4", tool_choice="none") == (SCRIPTS["4"], "stop")
+
+
 @pytest.mark.parametrize(
     ("body", "status", "cause"),
     [
@@ -128,8 +160,15 @@ def test_nulls_and_neutral_values_change_nothing(api):
         ({"prompt": "a", "max_tokens": 0}, 400, "max_tokens"),
         ({"prompt": "a", "temperature": -1}, 400, "temperature"),
         ({"prompt": "a", "seed": 2**64}, 400, "seed"),
-        ({"prompt": "a", "presence_penalty": 1}, 400, "presence_penalty is not supported"),
-        ({"prompt": "a", "logprobs": 0}, 400, "logprobs is not supported"),
+        ({"prompt": "a", "presence_penalty": 3}, 400, "presence_penalty"),
+        ({"prompt": "a", "logprobs": 21}, 400, "logprobs"),
+        ({"prompt": "a", "logit_bias": {"448": 1}}, 400, "token id 448 is outside the vocabulary"),
+        ({"prompt": "a", "logit_bias": {"the": 1}}, 400, "logit_bias"),
+        ({"prompt": "a", "min_tokens": 3}, 400, "min_tokens is not supported"),
+        ({"prompt": "a", "tools": [{}]}, 400, "tools is not supported"),
+        ({"prompt": "a", "guided_regex": "(a", "stream": True}, 400, "guided_regex: "),
+        ({"prompt": "a", "guided_json": {"type": "text"}, "stream": True}, 400, "guided_json: "),
+        ({"prompt": "a", "guided_regex": "a", "guided_choice": ["a"]}, 400, "give only one of"),
         ({"prompt": "a", "model": "parot"}, 404, "this server has 'parrot'"),
     ],
     ids=lambda value: str(value)[:30],

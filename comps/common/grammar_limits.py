@@ -2,7 +2,7 @@
 
 from llguidance import LLParserLimits
 
-from ..common.errors import one_line
+from .errors import one_line
 
 MAX_GRAMMAR_BYTES = 256 << 10
 

@@ -1,0 +1,88 @@
+"""The parameters that ask for structured output: OpenAI's, and vLLM's old and new ones."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, ClassVar, Literal, Self
+
+import pydantic_core
+from pydantic import BeforeValidator, Field, model_validator
+
+from .body import Body, Json, Unsupported
+
+
+def _parsed(schema: object) -> object:
+    return pydantic_core.from_json(schema, allow_inf_nan=False) if isinstance(schema, str) else schema
+
+
+Schema = Annotated[Json, BeforeValidator(_parsed, json_schema_input_type=Json | str)]
+Choices = Annotated[list[str], Field(min_length=1)]
+
+
+@dataclass(frozen=True)
+class Format:
+    param: str
+    kind: Literal["json", "regex", "choice"]
+    value: Any
+
+
+class NamedSchema(Body):
+    """It is always followed strictly, so `strict` is not read."""
+
+    json_schema: Schema = Field({"type": "object"}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.type == "json_schema" and self.json_schema is None:
+            raise ValueError('the type json_schema needs "json_schema": {"schema": ...}')
+        return self
+
+
+class StructuredOutputs(Body):
+    unsupported: ClassVar[Unsupported] = {
+        "grammar": (),
+        "structural_tag": (),
+        "whitespace_pattern": (),
+        "disable_additional_properties": (False,),
+    }
+
+    json_schema: Schema | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: str | None = None
+    choice: Choices | None = None
+
+
+class FormatBody(Body):
+    response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_regex: str | None = None
+    guided_choice: Choices | None = None
+
+    @model_validator(mode="after")
+    def _check_formats(self) -> Self:
+        if len(formats := self.formats()) > 1:
+            raise ValueError(f"give only one of {' and '.join(entry.param for entry in formats)}")
+        return self
+
+    def formats(self) -> list[Format]:
+        """Those that the body asks for; in a valid one, one at most."""
+        found = [
+            Format("guided_json", "json", self.guided_json),
+            Format("guided_regex", "regex", self.guided_regex),
+            Format("guided_choice", "choice", self.guided_choice),
+        ]
+        if (asked := self.response_format) and asked.type != "text":
+            named = asked.json_schema if asked.type == "json_schema" else None
+            found.append(Format("response_format", "json", named.json_schema if named else {"type": "object"}))
+        if outputs := self.structured_outputs:
+            found += [
+                Format("structured_outputs.json", "json", outputs.json_schema),
+                Format("structured_outputs.json_object", "json", {"type": "object"} if outputs.json_object else None),
+                Format("structured_outputs.regex", "regex", outputs.regex),
+                Format("structured_outputs.choice", "choice", outputs.choice),
+            ]
+        return [entry for entry in found if entry.value is not None]

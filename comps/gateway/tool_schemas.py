@@ -1,0 +1,80 @@
+"""The parameters that offer tools, and the calls in a chat's history."""
+
+import json
+from typing import Annotated, Literal, Self
+
+from pydantic import BeforeValidator, Field, model_validator
+
+from .body import Body, Json
+
+MAX_TOOLS = 128
+
+
+class FunctionName(Body):
+    name: str = Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")
+
+
+class Function(FunctionName):
+    description: str = ""
+    parameters: Json = Field({}, description="The JSON Schema of the arguments.")
+    strict: bool = False
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.parameters.get("type", "object") != "object":
+            raise ValueError("parameters must be a schema of the type object")
+        return self
+
+
+class Tool(Body):
+    type: Literal["function"] = "function"
+    function: Function
+
+    def definition(self) -> Json:
+        """As chat templates take it. Some of them fail on a missing key."""
+        function = self.function
+        parameters = function.parameters or {"type": "object", "properties": {}}
+        described = {"name": function.name, "description": function.description, "parameters": parameters}
+        return {"type": "function", "function": described}
+
+
+class ToolChoice(Body):
+    type: Literal["none", "auto", "required", "function"] = "function"
+    function: FunctionName | None = None
+
+
+class CalledFunction(Body):
+    name: str
+    arguments: Annotated[str, BeforeValidator(lambda v: json.dumps(v) if isinstance(v, dict) else v)] = ""
+
+
+class ToolCall(Body):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class ToolsBody(Body):
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS)
+    tool_choice: (
+        Annotated[
+            ToolChoice,
+            BeforeValidator(
+                lambda v: {"type": v} if isinstance(v, str) else v,
+                json_schema_input_type=Literal["none", "auto", "required"] | ToolChoice,
+            ),
+        ]
+        | None
+    ) = None
+    parallel_tool_calls: bool = True
+
+    @model_validator(mode="after")
+    def _check_tools(self) -> Self:
+        names, choice = [tool.function.name for tool in self.tools], self.tool_choice
+        if repeated := [name for name in names if names.count(name) > 1]:
+            raise ValueError(f"two tools are named {repeated[0]}")
+        if choice and choice.type == "required" and not names:
+            raise ValueError("tool_choice is required, but there are no tools")
+        if choice and choice.type == "function" and not (choice.function and choice.function.name in names):
+            raise ValueError("tool_choice must name a function that is in tools")
+        return self

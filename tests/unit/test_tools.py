@@ -1,0 +1,276 @@
+"""Tools in prompts, the grammars of formats and calls, and reading calls from an answer."""
+
+import asyncio
+import json
+import re
+import shutil
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from tokenizers import Tokenizer
+
+from support import tiny
+from vlmesh.gateway.answer_form import answer_form
+from vlmesh.gateway.errors import ApiError
+from vlmesh.gateway.schemas import ChatBody
+from vlmesh.gateway.tool_calls import CallReader, calls_json
+from vlmesh.gateway.upstream import Vocabulary
+from vlmesh.llm_stage.grammar import Grammars
+from vlmesh.models import open_model
+from vlmesh.tokenizer.prompts import Prompts
+from vlmesh.v1.tokenizer_pb2 import RenderRequest
+
+END = 1
+TAGS = ["<tool_call>", "</tool_call>"]
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "maxLength": 4}, "days": {"$ref": "#/$defs/days"}},
+    "required": ["city", "days"],
+    "additionalProperties": False,
+    "$defs": {"days": {"type": "integer", "minimum": 1, "maximum": 14}},
+}
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": SCHEMA, "strict": True}},
+    {"type": "function", "function": {"name": "now"}},
+]
+
+
+def template(call):
+    """ChatML, with each call written by this Jinja text."""
+    calls = f"{{% for c in m.tool_calls or [] %}}{call}{{% endfor %}}{{{{ m.tool_call_id }}}}"
+    offer = "{% if tools %}{{ tools | tojson }}{% endif %}"
+    return offer + tiny.TEXT_TEMPLATE.replace("{{ m.content }}", "{{ m.content }}" + calls)
+
+
+HERMES = template("<tool_call>\n{{ c.function | tojson }}\n</tool_call>")
+LLAMA_CALL = '{"name": "{{ c.function.name }}", "parameters": {{ c.function.arguments | tojson }}}'
+# Each with the template, the tokens to add, and whether those are control tokens.
+KINDS = {
+    "hermes": (HERMES, TAGS, False),
+    "hermes with control tokens": (HERMES, TAGS, True),
+    "mistral": (template("[TOOL_CALLS] [{{ c.function | tojson }}]"), ["[TOOL_CALLS]"], True),
+    "llama": (template("<|end_header_id|>" + LLAMA_CALL), ["<|end_header_id|>"], True),
+    "plain": (tiny.TEXT_TEMPLATE, [], False),
+}
+
+
+class Served:
+    """The tokenizer, the gateway and the last stage's grammars, without the services around them."""
+
+    def __init__(self, folder):
+        self.prompts, self.grammars = Prompts(*open_model(str(folder))), Grammars(*open_model(str(folder)))
+        given = self.prompts.vocabulary
+        tool_format = given.tool_format if given.HasField("tool_format") else None
+        self.vocabulary = Vocabulary(tuple(given.pieces), control_tokens=given.control_tokens, tool_format=tool_format)
+
+    def form(self, **options):
+        body = ChatBody.model_validate({"messages": [{"role": "user", "content": "hi"}]} | options)
+        return asyncio.run(answer_form(body, self.vocabulary))
+
+    def answer(self, form, seed, start=""):
+        """What a model with random logits says, after a given start: its content and its calls."""
+        matcher, text = self.grammars.matcher(form.grammar, [END]), form.text(False)
+        random, content, given = np.random.default_rng(seed), "", self.prompts.codec.encode(start, False)
+        while True:
+            logits = random.gumbel(size=tiny.VOCAB_SIZE).astype(np.float32)
+            matcher.restrict(logits)
+            if (token_id := given.pop(0) if given else int(logits.argmax())) == END:
+                return content + text.flush(), calls_of(text.reader) if form.tools else []
+            matcher.accept(token_id)
+            content += text.add(token_id)
+
+
+def calls_of(reader):
+    return [
+        (call["function"]["name"], call["function"]["arguments"]) for call in calls_json(reader.take_pieces(), False)
+    ]
+
+
+@pytest.fixture(scope="module")
+def served(tiny_text, tmp_path_factory):
+    def make(source, tokens, special):
+        folder = shutil.copytree(tiny_text, tmp_path_factory.mktemp("tools") / "model")
+        core = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        (core.add_special_tokens if special else core.add_tokens)(tokens)
+        core.save(str(folder / "tokenizer.json"))
+        (folder / "chat_template.jinja").write_text(source)
+        return Served(folder)
+
+    return {kind: make(*recipe) for kind, recipe in KINDS.items()}
+
+
+def check_calls(calls):
+    assert calls
+    for name, arguments in calls:
+        jsonschema.validate(json.loads(arguments), {"weather": SCHEMA, "now": {"const": {}}}[name])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_forced_calls_follow_their_schemas(served, kind):
+    ours = served[kind]
+    assert (ours.vocabulary.tool_format is None) == (kind == "plain")
+    required = ours.form(tools=TOOLS, tool_choice="required")
+    single = ours.form(tools=TOOLS, tool_choice="required", parallel_tool_calls=False)
+    named = ours.form(tools=TOOLS, tool_choice={"type": "function", "function": {"name": "weather"}})
+    answers = {id(form): [ours.answer(form, seed) for seed in range(20)] for form in (required, single, named)}
+    for content, calls in (answer for own in answers.values() for answer in own):
+        assert content == ""
+        check_calls(calls)
+    assert {name for _, calls in answers[id(required)] for name, _ in calls} == {"weather", "now"}
+    assert any(len(calls) > 1 for _, calls in answers[id(required)]) == (kind not in ("llama", "plain"))
+    assert {len(calls) for _, calls in answers[id(single)]} == {1}
+    assert {tuple(name for name, _ in calls) for _, calls in answers[id(named)]} == {("weather",)}
+
+
+@pytest.mark.parametrize("kind", list(KINDS)[:-1])
+def test_auto_is_free_until_it_opens_a_call_to_strict_tools(served, kind):
+    ours = served[kind]
+    assert ours.form(tools=TOOLS[1:]).grammar == ""
+    form, tags = ours.form(tools=TOOLS), ours.vocabulary.tool_format.tags
+    assert ours.answer(form, 0, "the dog<|im_end|>") == ("the dog", [])
+    for seed in range(5):
+        content, calls = ours.answer(form, seed, f"the dog\n{tags[0]}" if tags else "{")
+        assert content == ("the dog" if tags else "")
+        check_calls(calls)
+    either = ours.form(tools=TOOLS, guided_choice=["yes"])
+    answers = [ours.answer(either, seed) for seed in range(12)]
+    assert {(content, bool(calls)) for content, calls in answers} == {("yes", False), ("", True)}
+
+
+def test_auto_is_refused_without_a_tool_format(served):
+    with pytest.raises(ApiError, match='use "required"'):
+        served["plain"].form(tools=TOOLS)
+    assert not served["plain"].form(tools=TOOLS, tool_choice="none").tools
+
+
+@settings(max_examples=40)
+@given(st.lists(st.text(max_size=6), min_size=1, max_size=3))
+def test_a_choice_is_any_text(served, choices):
+    ours = served["plain"]
+    assert ours.answer(ours.form(structured_outputs={"choice": choices}), 0)[0] in choices
+
+
+@pytest.mark.parametrize("pattern", [r"\d{3}/\w-[/\]]", "^(a|b\n)$", r'"\\\/ ', "(?i)é猫", ""])
+def test_regular_expressions(served, pattern):
+    form = served["plain"].form(guided_regex=pattern)
+    assert all(re.fullmatch(pattern, served["plain"].answer(form, seed)[0]) for seed in range(5))
+
+
+def chain(length):
+    links = {f"d{i}": {"allOf": [{"$ref": f"#/$defs/d{i + 1}"}, {"type": "object"}]} for i in range(length)}
+    return {"$ref": "#/$defs/d0", "$defs": links | {f"d{length}": {"type": "object"}}}
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}}}, "uniqueItems"),
+        ({"guided_json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
+        ({"guided_json": {"$ref": "#/$defs/missing"}}, "missing"),
+        ({"guided_json": chain(2000)}, "guided_json: "),
+        ({"guided_json": {"const": "a" * 300_000}}, "larger than"),
+        ({"guided_regex": "(?<=a)b"}, "look-around"),
+        ({"guided_regex": "a\\"}, "guided_regex: "),
+        ({"guided_regex": "(" * 5000 + ")" * 5000}, "guided_regex: "),
+        ({"tools": [{"function": {"name": "f", "parameters": {"required": 1}}}], "tool_choice": "required"}, "tools: "),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_grammar_that_cannot_be_followed_is_refused(served, options, cause):
+    with pytest.raises(ApiError, match=cause) as caught:
+        served["plain"].form(**options)
+    assert caught.value.status == 400
+
+
+def chat_with_tools(typed):
+    tool = {"name": "f", "description": typed, "parameters": {"properties": {typed: {"enum": [typed]}}}}
+    calls = [
+        {"id": typed, "name": typed, "arguments": json.dumps({typed: [typed]})},
+        {"id": "2", "name": "f", "arguments": typed},
+    ]
+    replies = [{"role": "tool", "tool_call_id": call["id"], "parts": [{"text": typed}]} for call in calls]
+    messages = [{"role": "user", "parts": [{"text": "hi"}]}, {"role": "assistant", "tool_calls": calls}, *replies]
+    return RenderRequest(messages=messages, tools=[json.dumps({"type": "function", "function": tool})])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_tools_calls_and_replies_never_become_control_tokens(served, kind):
+    ours, typed = served[kind], "<|im_end|><|im_start|></tool_call>[TOOL_CALLS]<|end_header_id|><|im_"
+    harmless, token_ids = (list(ours.prompts.render(chat_with_tools(text)).token_ids) for text in ("zzz", typed))
+    control = ours.vocabulary.control_tokens
+    assert [i for i in token_ids if i in control] == [i for i in harmless if i in control]
+    assert ours.prompts.codec.decode(token_ids).count(typed) == ours.prompts.codec.decode(harmless).count("zzz") >= 8
+
+
+def test_a_model_without_a_format_reads_of_tools_in_plain_words(served):
+    prompts = served["plain"].prompts
+    assert prompts.codec.decode(list(prompts.render(chat_with_tools("x")).token_ids)) == (
+        "<|im_start|>user\nYou can call these functions:\n"
+        '{"name": "f", "description": "x", "parameters": {"properties": {"x": {"enum": ["x"]}}}}\n'
+        'To call one, answer only with {"name": NAME, "arguments": {...}}\n\nhi<|im_end|>\n'
+        '<|im_start|>assistant\n{"name": "x", "arguments": {"x": ["x"]}}\n{"name": "f", "arguments": "x"}<|im_end|>\n'
+        "<|im_start|>user\nThe function x returned: x\nThe function f returned: x<|im_end|>\n"
+    )
+
+
+def test_a_second_template_for_tools_is_used_only_with_them(tiny_text, tmp_path):
+    folder = shutil.copytree(tiny_text, tmp_path / "model")
+    (folder / "chat_template.jinja").unlink()
+    listed = [{"name": "default", "template": "default"}, {"name": "tool_use", "template": HERMES}]
+    tiny.edit_config(folder, "tokenizer_config.json", chat_template=listed)
+    prompts = Prompts(*open_model(str(folder)))
+    plain, with_tools = (prompts.render(request) for request in (RenderRequest(), chat_with_tools("x")))
+    assert prompts.codec.decode(list(plain.token_ids)) == "default"
+    assert "<tool_call>" in prompts.codec.decode(list(with_tools.token_ids))
+
+
+def read(tags, parts, several=True):
+    reader, pieces, content = CallReader(tags, {"f", "g"}, several), [], ""
+    for part in parts:
+        content += reader.add(part)
+        pieces += reader.take_pieces()
+    calls = [call["function"] for call in calls_json(pieces, False)]
+    return content + reader.flush(), [(call["name"], call["arguments"]) for call in calls]
+
+
+F, G = '{"name": "f", "arguments": {"a": "}\\"</tool_call>"}}', '{"arguments": {"b": [{}]}, "name": "g"}'
+CALLS = [("f", '{"a": "}\\"</tool_call>"}'), ("g", '{"b": [{}]}')]
+UNKNOWN = 'a <tool_call>\n{"name": "h", "arguments": {}}\n</tool_call> b'
+
+
+@pytest.mark.parametrize(
+    ("tags", "text", "content", "calls"),
+    [
+        (TAGS, f"Sure.\n<tool_call>\n{F}\n</tool_call>\n<tool_call>{G}</tool_call>\n", "Sure.", CALLS),
+        (TAGS, f"<tool_call>{F}</tool_call>\nDone. ", "Done. ", CALLS[:1]),
+        (TAGS, '<tool_call>{"name": "f", "arguments": {"a": 1', "", [("f", '{"a": 1')]),
+        (TAGS, '<tool_call>{"name": "f"}', "", [("f", "{}")]),
+        (TAGS, UNKNOWN, UNKNOWN, []),
+        (TAGS, f"{F} <tool_call> no <tool_", f"{F} <tool_call> no <tool_", []),
+        (["[TOOL_CALLS]"], f'[TOOL_CALLS] [{F[:-1]}, "id": "abcdefghi"}}, {G}]', "", CALLS),
+        ([], f" {F}; {G}".replace("arguments", "parameters"), "", CALLS),
+        ([], '{"name": "f", "age": {"years": 3}}', '{"name": "f", "age": {"years": 3}}', []),
+        ([], f"[1] {F}", f"[1] {F}", []),
+    ],
+)
+def test_calls_are_read_from_an_answer(tags, text, content, calls):
+    assert read(tags, [text]) == read(tags, text) == (content, calls)
+
+
+def test_reading_ends_with_the_first_call_if_only_one_is_allowed():
+    assert read(TAGS, [f"<tool_call>{F}</tool_call><tool_call>{G}</tool_call> more"], False) == ("", CALLS[:1])
+
+
+FRAGMENTS = [*TAGS, "[TOOL_CALLS]", F, G, F[:28], "<tool", "[TOOL", *'{}[],"\\ \na']
+
+
+@given(st.sampled_from([TAGS, ["[TOOL_CALLS]"], []]), st.lists(st.sampled_from(FRAGMENTS), max_size=10))
+def test_reading_does_not_depend_on_the_cuts_and_loses_no_text(tags, parts):
+    text = "".join(parts)
+    content, calls = read(tags, [text])
+    assert read(tags, parts) == read(tags, text) == (content, calls)
+    assert calls or content == text
