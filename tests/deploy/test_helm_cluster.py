@@ -1,0 +1,128 @@
+"""The chart on a real API server, etcd, controller manager and scheduler, under the "restricted" level."""
+
+import pytest
+
+from support.chart import CHART, EVERYTHING, EXAMPLES, run_helm
+from support.kube import ControlPlane
+from support.mesh import wait_for
+from support.tools import install_tool
+
+KINDS = {
+    "/api/v1": "pods services secrets persistentvolumeclaims persistentvolumes",
+    "/apis/apps/v1": "deployments replicasets",
+    "/apis/policy/v1": "poddisruptionbudgets",
+    "/apis/autoscaling/v2": "horizontalpodautoscalers",
+    "/apis/networking.k8s.io/v1": "networkpolicies ingresses",
+    "/apis/monitoring.coreos.com/v1": "servicemonitors",
+}
+
+
+@pytest.fixture(scope="module")
+def kube(tmp_path_factory):
+    """Three nodes with a GPU each, and the Prometheus operator's kind without its schema."""
+    with ControlPlane(tmp_path_factory.mktemp("kube")) as plane:
+        plane.start()
+        for number in range(3):
+            plane.add_node(f"node-{number}", gpus=1)
+        schema = {"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": True}}
+        plane.create(
+            "/apis/apiextensions.k8s.io/v1/customresourcedefinitions",
+            metadata={"name": "servicemonitors.monitoring.coreos.com"},
+            spec={
+                "group": "monitoring.coreos.com",
+                "scope": "Namespaced",
+                "names": {"plural": "servicemonitors", "kind": "ServiceMonitor"},
+                "versions": [{"name": "v1", "served": True, "storage": True, "schema": schema}],
+            },
+        )
+        plane.enter_context(plane.standing_in_for_kubelets())
+        yield plane
+
+
+class Release:
+    def __init__(self, kube, namespace):
+        self._kube, self._helm, self.namespace = kube, install_tool("helm"), namespace
+        kube.add_namespace(namespace)
+
+    def run(self, verb, *arguments, values=None):
+        arguments = [verb, "vlmesh", *arguments, "--namespace", self.namespace, "--timeout", "5m"]
+        return run_helm(self._helm, *arguments, values=values, kubeconfig=self._kube.kubeconfig)
+
+    def helm(self, verb, *arguments, values=None):
+        """The API server's warnings go to helm's standard error, which must stay empty."""
+        result = self.run(verb, *arguments, values=values)
+        assert (result.returncode, result.stderr) == (0, "")
+
+    def items(self, kind):
+        group = next(group for group, kinds in KINDS.items() if kind in kinds.split())
+        scope = "" if kind == "persistentvolumes" else f"/namespaces/{self.namespace}"
+        return self._kube.items(f"{group}{scope}/{kind}", labelSelector="app.kubernetes.io/instance=vlmesh")
+
+    def pods(self):
+        """The component of each pod, by its name."""
+        return {
+            p["metadata"]["name"]: p["metadata"]["labels"]["app.kubernetes.io/component"] for p in self.items("pods")
+        }
+
+    def wait_until_rolled_out(self):
+        def done(deployment):
+            counts = {deployment["status"].get(key) for key in ("replicas", "updatedReplicas", "availableReplicas")}
+            is_seen = deployment["status"].get("observedGeneration") == deployment["metadata"]["generation"]
+            return is_seen and counts == {deployment["spec"]["replicas"]}
+
+        wait_for(lambda: all(map(done, self.items("deployments"))), "the rollout", timeout=300)
+
+    def uninstall(self):
+        self.helm("uninstall")
+        wait_for(lambda: not any(map(self.items, " ".join(KINDS.values()).split())), "all to be gone", timeout=180)
+
+
+def test_install_upgrade_of_one_image_test_and_uninstall(kube):
+    release = Release(kube, "plain")
+    release.helm("install", CHART, "--wait")
+    release.wait_until_rolled_out()
+    before, (secret,) = release.pods(), release.items("secrets")
+    assert len(before) == 9
+    release.helm("upgrade", CHART, "--set", "tokenizer.image=localhost/my-tokenizer:2", "--wait")
+    release.wait_until_rolled_out()
+    assert [component for name, component in release.pods().items() if name not in before] == ["tokenizer"]
+    assert release.items("secrets")[0]["data"] == secret["data"]
+    release.helm("test")  # its pod is admitted here; test_helm_pods.py runs it
+    release.uninstall()
+
+
+@pytest.mark.parametrize("example", [None, *sorted(path.name for path in EXAMPLES.iterdir())])
+def test_all_options_and_each_example_install_and_upgrade_without_a_warning(kube, example):
+    release = Release(kube, (example or "everything").removesuffix(".yaml"))
+    files, values = (["--values", EXAMPLES / example], {}) if example else ([], EVERYTHING)
+    release.helm("install", CHART, *files, values=values)
+    wait_for(lambda: len(set(release.pods().values())) == len(release.items("deployments")), "pods to be admitted")
+    release.helm("upgrade", CHART, *files, "--set", "image.tag=next", values=values)
+    release.uninstall()
+
+
+def test_an_upgrade_completes_without_a_spare_gpu(kube):
+    release = Release(kube, "full")
+    chart = [CHART, "--values", EXAMPLES / "internvl2-26b.yaml", "--set", "modelCache.kind=node"]
+    release.helm("install", *chart)
+    release.wait_until_rolled_out()
+    before = release.pods()
+    release.helm("upgrade", *chart, "--set", "image.tag=next")
+    release.wait_until_rolled_out()
+    assert [component for name, component in release.pods().items() if name in before] == ["redis"]
+
+    # The cluster is really full: a stage that starts before the old one ends finds no place.
+    release.helm("upgrade", *chart, "--set", "image.tag=next,stage.image=localhost/other:1,stage.surge=true")
+
+    def reasons():
+        return [c.get("message", "") for pod in release.items("pods") for c in pod["status"].get("conditions", [])]
+
+    wait_for(lambda: any("3 Insufficient nvidia.com/gpu" in reason for reason in reasons()), "a pod without a GPU")
+    release.uninstall()
+
+
+def test_a_pod_that_breaks_the_level_would_be_noticed(kube):
+    release = Release(kube, "lax")
+    result = release.run("install", CHART, values={"gateway": {"volumes": [{"name": "x", "hostPath": {"path": "/x"}}]}})
+    assert "would violate PodSecurity" in result.stderr
+    release.uninstall()
