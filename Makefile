@@ -6,7 +6,7 @@ SEEDS ?= 0 10000
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup serve test test-deploy test-clients images push lint format stubs constraints bench simulate soak
+.PHONY: setup serve test test-deploy test-clients images push lint format stubs constraints bench bench-mesh simulate soak
 
 setup: .venv/installed
 	@scripts/ensure_redis.sh
@@ -58,7 +58,12 @@ stubs: .venv/installed
 constraints:
 	$(BIN)/uv pip freeze --python $(BIN)/python --exclude-editable --exclude pip > constraints.txt
 
+# Beside the peers, which it installs into .tools/. It rewrites the tables of docs/performance.md.
 bench: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --group bench
+	$(BIN)/python benchmarks/compare.py $(ARGS)
+
+bench-mesh: setup
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/failover.py
