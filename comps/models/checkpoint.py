@@ -1,5 +1,6 @@
 """A checkpoint's files, in a folder or on the Hugging Face hub. Nothing in them is ever executed."""
 
+import codecs
 import functools
 import hashlib
 from dataclasses import dataclass
@@ -98,7 +99,8 @@ def _fingerprint(folder: Path) -> str:
     digest = hashlib.sha256()
     try:
         for path in sorted(folder.glob("*config.json")):
-            digest.update(path.name.encode() + path.read_bytes())
+            text = path.read_bytes().removeprefix(codecs.BOM_UTF8).replace(b"\r\n", b"\n")  # a copy made on Windows
+            digest.update(path.name.encode() + text)
         for path in sorted(folder.glob("*.safetensors")) + sorted(folder.glob(WEIGHTS_FILE)):
             size = path.stat().st_size
             digest.update(f"{path.name}:{size}".encode())

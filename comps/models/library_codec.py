@@ -9,8 +9,9 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 from ..common.errors import VlmeshError
 from .codec import SPACE_MARK, Codec
+from .config import read_json
 from .control import ControlTokens
-from .tokenizer_files import MERGES, TOKENIZER_JSON, TokenizerFiles
+from .tokenizer_files import MERGES, TOKENIZER_JSON, TokenizerFiles, read_merges
 
 _QWEN2_WORDS = "|".join(
     (
@@ -28,7 +29,7 @@ _QWEN2_WORDS = "|".join(
 def _load(files: TokenizerFiles) -> Tokenizer:
     if files.path.name == TOKENIZER_JSON:
         return Tokenizer.from_str(files.path.read_text("utf-8-sig"))
-    vocab, merges = models.BPE.read_file(str(files.path), str(files.path.with_name(MERGES)))
+    vocab, merges = read_json(files.path), read_merges(files.path.with_name(MERGES))
     listed = {token.content: token_id for token_id, token in files.added.items()}
     tokenizer = Tokenizer(models.BPE(vocab | listed, merges))  # a token that the model knows keeps its id when added
     tokenizer.normalizer = normalizers.NFC()

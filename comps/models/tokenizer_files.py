@@ -105,6 +105,12 @@ def check_tokenizer_files(checkpoint: Checkpoint, model: Model) -> TokenizerFile
     return files
 
 
+def read_merges(path: Path) -> list[tuple[str, str]]:
+    """The tokenizers library's own reader fails on a byte-order mark."""
+    lines = path.read_text("utf-8-sig", errors="replace").split("\n")
+    return [line.strip().partition(" ")[::2] for line in lines if line.strip() and not line.startswith("#version")]
+
+
 def _merged_tokens(files: TokenizerFiles) -> set[str]:
     """The tokens of vocab.json, after checking that merges.txt makes just those."""
     if not (kind := files.config.tokenizer_class or "Qwen2").startswith("Qwen2"):
@@ -112,8 +118,7 @@ def _merged_tokens(files: TokenizerFiles) -> set[str]:
             f"the checkpoint has no {TOKENIZER_JSON}, which a {kind} needs (looked in {files.path.parent})"
         )
     tokens, path = set(read_json(files.path)), files.path.with_name(MERGES)
-    lines = path.read_text("utf-8", errors="replace").split("\n")
-    made = {"".join(line.split()) for line in lines if line.strip() and not line.startswith("#version")}
+    made = {left + right for left, right in read_merges(path)}
     listed = {token.content for token in files.added.values()} | set(files.names.values())
     if num_unmade := sum(len(token) > 1 for token in tokens - made - listed):
         raise VlmeshError(f"{path} is incomplete: no merge makes {num_unmade} of the tokens in {VOCAB}")
