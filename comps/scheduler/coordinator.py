@@ -75,6 +75,10 @@ class Coordinator:
     def pipeline(self) -> Pipeline | None:
         return self._pipeline if self._pipeline and self._pipeline.is_connected else None
 
+    def gateway(self, incarnation: str) -> Peer | None:
+        gateways = (peer for peer in self._peers if peer.status.role == pb.ROLE_GATEWAY)
+        return next((peer for peer in gateways if peer.status.incarnation == incarnation), None)
+
     def join(self, peer: Peer) -> None:
         for earlier in [other for other in self._peers if other.status.incarnation == peer.status.incarnation]:
             self.leave(earlier)

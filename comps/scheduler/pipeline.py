@@ -2,11 +2,14 @@
 
 import asyncio
 import itertools
+import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import grpc
 
+from ..common import latencies
 from ..common.link import StageLink
 from ..v1 import membership_pb2 as pb
 from ..v1 import scheduler_pb2, stage_pb2
@@ -30,6 +33,24 @@ class Failure:
 Outbox = asyncio.Queue[scheduler_pb2.GenerateResponse | Failure]
 
 
+@dataclass
+class _Caller:
+    outbox: Outbox
+    gateway: Peer | None
+    """If set, its feed gets the responses, and the outbox only the last one or a failure."""
+
+    tag: int
+    has_token: bool
+    started: float = field(default_factory=time.perf_counter)
+
+    def note(self, response: scheduler_pb2.GenerateResponse) -> None:
+        if not self.has_token and response.token_ids:
+            self.has_token = True
+            latencies.FIRST_TOKEN.append(time.perf_counter() - self.started)
+        if response.finish_reason:
+            latencies.WHOLE.append(time.perf_counter() - self.started)
+
+
 class Pipeline:
     def __init__(
         self,
@@ -44,21 +65,22 @@ class Pipeline:
         self._epoch = core.epoch
         self._first_stage = first_stage
         self._link = StageLink(first_stage.status.address, link_timeout_s, on_failure)
-        self._outboxes: dict[Sequence, Outbox] = {}
+        self._callers: dict[Sequence, _Caller] = {}
         self._connecting = asyncio.create_task(self._connect(on_connect))
 
     async def _connect(self, on_connect: Callable[[], None]) -> None:
         self.is_connected = await self._link.connected()
         on_connect()
 
-    def submit(self, sequence: Sequence) -> Outbox:
-        outbox = self._outboxes[sequence] = Outbox()
+    def submit(self, sequence: Sequence, gateway: Peer | None = None, tag: int = 0) -> Outbox:
+        outbox = Outbox()
+        self._callers[sequence] = _Caller(outbox, gateway, tag, has_token=sequence.num_output_tokens > 0)
         self.core.add(sequence)
         self._advance([])
         return outbox
 
     def cancel(self, sequence: Sequence) -> None:
-        if self._outboxes.pop(sequence, None) is not None:
+        if self._callers.pop(sequence, None) is not None:
             self.core.cancel(sequence)
             self._advance([])
 
@@ -80,10 +102,10 @@ class Pipeline:
         """Gateways hold each sequence's tokens and submit it again, to this scheduler or to the next."""
         self._link.close()
         suspects = set() if planned else self.core.in_pipeline()
-        for sequence, outbox in self._outboxes.items():
+        for sequence, caller in self._callers.items():
             code = grpc.StatusCode.ABORTED if sequence in suspects else grpc.StatusCode.UNAVAILABLE
-            outbox.put_nowait(Failure(code, reason))
-        self._outboxes.clear()
+            caller.outbox.put_nowait(Failure(code, reason))
+        self._callers.clear()
 
     def _release(self, key: str) -> None:
         self._first_stage.send(pb.Directive(release=pb.Release(epoch=self._epoch, key=key)))
@@ -105,8 +127,23 @@ class Pipeline:
                 self._first_stage.send(pb.Directive(prefetch=prefetch))
             else:
                 self._release(order.key)
+        self._deliver(outputs)
+
+    def _deliver(self, outputs: list[Output]) -> None:
+        feeds: defaultdict[Peer, list[scheduler_pb2.GenerateResponse]] = defaultdict(list)
         for sequence, group in itertools.groupby(outputs, lambda output: output.sequence):
             own = list(group)
             finish = own[-1].finish
-            outbox = self._outboxes.pop(sequence) if finish else self._outboxes[sequence]
-            outbox.put_nowait(Failure(_FAILURES[finish], own[-1].detail) if finish in _FAILURES else to_response(own))
+            caller = self._callers.pop(sequence) if finish else self._callers[sequence]
+            if finish in _FAILURES:
+                caller.outbox.put_nowait(Failure(_FAILURES[finish], own[-1].detail))
+                continue
+            response = to_response(own)
+            caller.note(response)
+            if caller.gateway:
+                response.tag = caller.tag
+                feeds[caller.gateway].append(response)
+            if finish or not caller.gateway:
+                caller.outbox.put_nowait(response)
+        for gateway, responses in feeds.items():
+            gateway.send(pb.Directive(feed=pb.Feed(responses=responses)))

@@ -4,7 +4,6 @@ import asyncio
 import functools
 import itertools
 import logging
-import time
 from collections.abc import AsyncIterator, Iterator
 
 import grpc
@@ -12,7 +11,7 @@ from prometheus_client import REGISTRY
 from prometheus_client.core import Metric
 from prometheus_client.registry import Collector
 
-from ..common import latencies, rpc
+from ..common import rpc
 from ..common.load_metrics import load_metrics
 from ..common.service import Endpoint, drain_on_sigterm
 from ..common.tasks import run_together
@@ -52,20 +51,16 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{self._max_queue_length} sequences are waiting")
         async with rpc.refusing_bad_input(context):
             sequence = to_sequence(next(self._ids), request, coordinator.model, coordinator.abilities)
-        outbox = pipeline.submit(sequence)
-        started, has_token = time.perf_counter(), bool(request.output_ids)
+        gateway = coordinator.gateway(request.feed.incarnation)
+        outbox = pipeline.submit(sequence, gateway, request.feed.tag)
         try:
-            await context.write(scheduler_pb2.GenerateResponse(index=len(request.output_ids)))
+            await context.write(scheduler_pb2.GenerateResponse(index=len(request.output_ids), fed=bool(gateway)))
             while True:
                 response = await outbox.get()
                 if isinstance(response, Failure):
                     await context.abort(response.code, response.message[:500])
-                if response.token_ids and not has_token:
-                    has_token = True
-                    latencies.FIRST_TOKEN.append(time.perf_counter() - started)
-                if response.finish_reason:  # before the write, on which the gateway may cancel the call
-                    latencies.WHOLE.append(time.perf_counter() - started)
-                await context.write(response)
+                if not gateway:
+                    await context.write(response)
                 if response.finish_reason:
                     return
         finally:

@@ -1,3 +1,4 @@
+from . import scheduler_pb2 as _scheduler_pb2
 from . import stage_pb2 as _stage_pb2
 from . import tensor_pb2 as _tensor_pb2
 from google.protobuf.internal import containers as _containers
@@ -190,20 +191,28 @@ class LinkFailure(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Directive(_message.Message):
-    __slots__ = ("mesh", "assignment", "prefetch", "release", "preload", "dismissal")
+    __slots__ = ("mesh", "assignment", "prefetch", "release", "preload", "dismissal", "feed")
     MESH_FIELD_NUMBER: _ClassVar[int]
     ASSIGNMENT_FIELD_NUMBER: _ClassVar[int]
     PREFETCH_FIELD_NUMBER: _ClassVar[int]
     RELEASE_FIELD_NUMBER: _ClassVar[int]
     PRELOAD_FIELD_NUMBER: _ClassVar[int]
     DISMISSAL_FIELD_NUMBER: _ClassVar[int]
+    FEED_FIELD_NUMBER: _ClassVar[int]
     mesh: Mesh
     assignment: Assignment
     prefetch: Prefetch
     release: Release
     preload: Assignment
     dismissal: Dismissal
-    def __init__(self, mesh: _Optional[_Union[Mesh, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., prefetch: _Optional[_Union[Prefetch, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., preload: _Optional[_Union[Assignment, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ...) -> None: ...
+    feed: Feed
+    def __init__(self, mesh: _Optional[_Union[Mesh, _Mapping]] = ..., assignment: _Optional[_Union[Assignment, _Mapping]] = ..., prefetch: _Optional[_Union[Prefetch, _Mapping]] = ..., release: _Optional[_Union[Release, _Mapping]] = ..., preload: _Optional[_Union[Assignment, _Mapping]] = ..., dismissal: _Optional[_Union[Dismissal, _Mapping]] = ..., feed: _Optional[_Union[Feed, _Mapping]] = ...) -> None: ...
+
+class Feed(_message.Message):
+    __slots__ = ("responses",)
+    RESPONSES_FIELD_NUMBER: _ClassVar[int]
+    responses: _containers.RepeatedCompositeFieldContainer[_scheduler_pb2.GenerateResponse]
+    def __init__(self, responses: _Optional[_Iterable[_Union[_scheduler_pb2.GenerateResponse, _Mapping]]] = ...) -> None: ...
 
 class Dismissal(_message.Message):
     __slots__ = ()

@@ -20,7 +20,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_IMAGE_LOST: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_ids", "output_ids", "images", "sampling", "max_tokens", "stop_token_ids", "resumed", "isolated", "may_shorten", "rules", "prompt_logprobs", "pooling")
+    __slots__ = ("request_id", "prompt_ids", "output_ids", "images", "sampling", "max_tokens", "stop_token_ids", "resumed", "isolated", "may_shorten", "rules", "prompt_logprobs", "pooling", "feed")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -34,6 +34,7 @@ class GenerateRequest(_message.Message):
     RULES_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     POOLING_FIELD_NUMBER: _ClassVar[int]
+    FEED_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     output_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -47,10 +48,19 @@ class GenerateRequest(_message.Message):
     rules: _sequence_pb2.Rules
     prompt_logprobs: bool
     pooling: _sequence_pb2.Pooling
-    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[_sequence_pb2.ImageSpan, _Mapping]]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., resumed: _Optional[bool] = ..., isolated: _Optional[bool] = ..., may_shorten: _Optional[bool] = ..., rules: _Optional[_Union[_sequence_pb2.Rules, _Mapping]] = ..., prompt_logprobs: _Optional[bool] = ..., pooling: _Optional[_Union[_sequence_pb2.Pooling, str]] = ...) -> None: ...
+    feed: FeedAddress
+    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[_sequence_pb2.ImageSpan, _Mapping]]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., resumed: _Optional[bool] = ..., isolated: _Optional[bool] = ..., may_shorten: _Optional[bool] = ..., rules: _Optional[_Union[_sequence_pb2.Rules, _Mapping]] = ..., prompt_logprobs: _Optional[bool] = ..., pooling: _Optional[_Union[_sequence_pb2.Pooling, str]] = ..., feed: _Optional[_Union[FeedAddress, _Mapping]] = ...) -> None: ...
+
+class FeedAddress(_message.Message):
+    __slots__ = ("incarnation", "tag")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    tag: int
+    def __init__(self, incarnation: _Optional[str] = ..., tag: _Optional[int] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "token_ids", "finish_reason", "num_cached_tokens", "detail", "logprobs", "prompt_logprobs", "embedding")
+    __slots__ = ("index", "token_ids", "finish_reason", "num_cached_tokens", "detail", "logprobs", "prompt_logprobs", "embedding", "fed", "tag")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +69,8 @@ class GenerateResponse(_message.Message):
     LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_FIELD_NUMBER: _ClassVar[int]
+    FED_FIELD_NUMBER: _ClassVar[int]
+    TAG_FIELD_NUMBER: _ClassVar[int]
     index: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: FinishReason
@@ -67,4 +79,6 @@ class GenerateResponse(_message.Message):
     logprobs: _containers.RepeatedCompositeFieldContainer[_sequence_pb2.Logprobs]
     prompt_logprobs: _containers.RepeatedCompositeFieldContainer[_sequence_pb2.Logprobs]
     embedding: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., num_cached_tokens: _Optional[int] = ..., detail: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[_Iterable[float]] = ...) -> None: ...
+    fed: bool
+    tag: int
+    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., num_cached_tokens: _Optional[int] = ..., detail: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[_Iterable[float]] = ..., fed: _Optional[bool] = ..., tag: _Optional[int] = ...) -> None: ...
