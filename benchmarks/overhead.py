@@ -67,7 +67,7 @@ def report(name: str, value: float, met: bool, detail: str) -> bool:
 def decoding(floor: Path, rounds: int) -> list[bool]:
     rng = random.Random(0)
     pairs: dict[int, list[tuple[float, float]]] = {clients: [] for clients in CLIENTS}
-    with serve(SMOLLM, "--quantization int8 --pipeline-parallel-size 2") as api:
+    with serve(SMOLLM, "--quantization int8 --backend openvino --num-speculative-tokens 0") as api:
         decode_rate(api, max(CLIENTS), rng)
         for _ in range(rounds):
             bare = floor_rates(floor)

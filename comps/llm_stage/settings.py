@@ -64,6 +64,8 @@ class StageOptions(Settings):
         backend = asked or (
             "openvino" if keeps_stored and self.quantization != "int4" else self.default_backend(dtype, on_gpu)
         )
+        if backend == "native" and dtype == "float32":
+            raise VlmeshError("the native back end has 8- or 4-bit weights and a float16 cache, so no --dtype float32")
         if backend == "native" and (reason := kernels.unavailable()):
             raise VlmeshError(f"the native back end cannot run: {reason}. OpenVINO serves --quantization int8")
         return backend

@@ -115,3 +115,26 @@ def test_a_seeded_sample_is_the_same_on_any_pipeline_and_in_any_batch(cluster):
     assert token_ids(answers[0]) == alone
     assert len({tuple(token_ids(answer)) for answer in answers}) == 4
     assert [member["layers"] for member in api.members("llm-stage")] == [[0, 1], [1, 3], [3, 4], None]
+
+
+def test_guesses_save_steps_and_change_no_answer(cluster):
+    """The bias leaves three tokens, so that the answers repeat themselves in part."""
+    bias = {"logit_bias": dict.fromkeys(("50", "51", "52"), 100), "max_tokens": 120, "seed": 1, "logprobs": 1}
+    kinds = [{}, {"temperature": 1}, {"temperature": 1, "frequency_penalty": 0.5}]
+
+    def answers(flags):
+        api = cluster.schedule(3, f"--steps-in-flight 2 {flags}")
+        replies = together(*(partial(api.complete, story(40), **bias | kind) for kind in kinds))
+        scores = [reply["choices"][0]["logprobs"]["token_logprobs"] for reply in replies]
+        counts = [
+            api.metric("scheduler", f"vlmesh_scheduler_{name}_total") for name in ("guessed_tokens", "accepted_guesses")
+        ]
+        api.wait_until_idle()
+        return list(map(token_ids, replies)), scores, counts
+
+    expected, expected_scores, counts = answers("--num-speculative-tokens 0")
+    tokens, scores, (guessed, accepted) = answers("")
+    assert counts == [0, 0]
+    assert tokens == expected
+    np.testing.assert_allclose(scores, expected_scores, atol=1e-4)
+    assert guessed > accepted > 20
