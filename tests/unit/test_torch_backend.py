@@ -15,11 +15,18 @@ from vlmesh.common.devices import visible_gpus
 from vlmesh.llm_stage.backends.base import Batch
 from vlmesh.llm_stage.backends.torch.attention import SdpaAttention
 from vlmesh.llm_stage.backends.torch.flex import TILE_ROWS, FlexAttention, choose_attention
+from vlmesh.v1.stage_pb2 import Step
 
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 DEVICES = ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)]
 TOKENS = np.random.default_rng(0).integers(0, tiny.VOCAB_SIZE, 90).tolist()
+
+
+def run_pooled(runner, tokens, num_pooled):
+    step = Step(token_ids=tokens, positions=range(len(tokens)))
+    step.chunks.add(num_tokens=len(tokens), block_ids=[0], num_pooled=num_pooled)
+    runner.forward(step, runner.embed(step, {}))
 
 
 @pytest.mark.parametrize("devices", [("cpu",) * 4, pytest.param(("cuda:0", "cuda:1"), marks=pytest.mark.cuda)])
@@ -29,7 +36,25 @@ def test_ranks_with_biases_shared_kv_heads_and_uneven_slices(devices, tmp_path):
     tiny.llama(tmp_path, attention_bias=True, mlp_bias=True, vocab_size=tiny.VOCAB_SIZE + 1, intermediate_size=127)
     with contextlib.closing(Stages(tmp_path, ["torch"], [4], devices=devices)) as stages:
         (ours,) = stages.logits([TOKENS], 17)
-    assert largest_error(ours, Reference(tmp_path).logits(TOKENS)) < 1e-4
+        run_pooled(stages.runners[0], TOKENS[:9], 4)
+        states = stages.runners[0].backend.final_states()
+    reference = Reference(tmp_path)
+    assert largest_error(ours, reference.logits(TOKENS)) < 1e-4
+    with torch.inference_mode():
+        expected = reference.model.model(torch.tensor([TOKENS[:9]])).last_hidden_state[0, -4:]
+    np.testing.assert_allclose(states, expected, atol=1e-4)
+
+
+def test_an_observer_sees_the_parts_of_each_layer_in_order(tiny_text, text_reference):
+    runner, parts = Stages(tiny_text, ["torch"], [4]).runners[0], {}
+    runner.backend.observer = lambda layer, name, values: parts.setdefault(layer, {}).update({name: values})
+    run_pooled(runner, TOKENS[:9], 0)
+    order = "attention_norm q k v q_rope k_rope attended attention mlp_norm mlp output"
+    assert {layer: " ".join(seen) for layer, seen in parts.items()} == dict.fromkeys(range(4), order)
+    with torch.inference_mode():
+        inputs = text_reference.model(torch.tensor([TOKENS[:9]]), output_hidden_states=True).hidden_states
+    np.testing.assert_allclose(parts[1]["output"], inputs[2][0], atol=1e-4)
+    np.testing.assert_allclose(parts[1]["attention"] + parts[1]["mlp"], (inputs[2] - inputs[1])[0], atol=1e-4)
 
 
 @pytest.mark.parametrize("device", DEVICES)

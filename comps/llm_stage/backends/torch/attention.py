@@ -1,12 +1,28 @@
 """Paged attention by SDPA, which runs on any device. A layer's cache is [2, slots, KV heads, head_dim]."""
 
 import itertools
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from ..base import Batch
+from .transfers import upload
+
+
+class RowTables(NamedTuple):
+    """A step as tensors of fixed shapes, which a CUDA graph can read anew each time."""
+
+    indices: Tensor
+    """[rows]: each row's place in its sequence."""
+
+    blocks: Tensor
+    """[rows, any width]: its sequence's blocks, with the last one repeated to fill the width."""
+
+    def slots(self, indices: Tensor, block_size: int) -> Tensor:
+        """Where in the pool these [rows, n] tokens of the rows' sequences lie."""
+        return self.blocks.gather(1, indices // block_size) * block_size + indices % block_size
 
 
 class SdpaAttention:
@@ -15,7 +31,7 @@ class SdpaAttention:
     def __init__(self, batch: Batch, cache: Tensor, block_size: int) -> None:
         self._chunks: list[tuple[slice, Tensor, Tensor | None]] = []
         for index, (start, end) in enumerate(itertools.pairwise(batch.row_starts.tolist())):
-            slots = torch.from_numpy(batch.slots(index, block_size)).to(cache.device)
+            slots = upload(batch.slots(index, block_size), cache.device)
             mask = None
             if end - start > 1:
                 mask = torch.ones(end - start, len(slots), dtype=torch.bool, device=cache.device)
@@ -32,3 +48,18 @@ class SdpaAttention:
             )
             results.append(attended[0].transpose(0, 1).flatten(1))
         return torch.cat(results)
+
+
+class PaddedSdpaAttention:
+    """The same in one call, with every row's sequence padded to one length."""
+
+    def __init__(self, tables: RowTables, cache: Tensor, block_size: int) -> None:
+        indices = torch.arange(tables.blocks.shape[1] * block_size, device=cache.device)
+        self._mask = (indices <= tables.indices[:, None])[:, None, None]
+        # Padding repeats the row's own slot: a mask does not hide the NaN that an unwritten one may hold.
+        self._slots = tables.slots(torch.minimum(indices, tables.indices[:, None]), block_size)
+
+    def __call__(self, query: Tensor, cache: Tensor) -> Tensor:
+        key, value = cache[:, self._slots].to(query.dtype).transpose(2, 3)
+        grouped = query.unflatten(1, (key.shape[1], -1))  # the heads that share a KV head count as its rows
+        return functional.scaled_dot_product_attention(grouped, key, value, attn_mask=self._mask).flatten(1)

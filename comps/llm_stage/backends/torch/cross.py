@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..base import View
+from ....common.errors import BadInputError
+from ..base import Batch, View
 
 
 class ImageCache:
@@ -18,15 +19,20 @@ class ImageCache:
     def num_bytes(self) -> int:
         return sum(tensor.nbytes for layers in self._images.values() for tensor in layers.values())
 
+    def check(self, batch: Batch) -> None:
+        """An image is missing if the step that brought it failed on an earlier stage."""
+        known = (self._images.keys() & batch.held_images) | batch.new_images.keys()
+        if missing := [key for view in batch.views for key in view.keys if key not in known]:
+            raise BadInputError(f"the states of image {missing[0]} have not reached this stage")
+
     def keep_only(self, keys: frozenset[str]) -> None:
         for key in self._images.keys() - keys:
             del self._images[key]
 
     def add(self, image: str, layer: int, key: Tensor, value: Tensor) -> None:
         """Each is [image rows, KV heads, head_dim]."""
-        self._images.setdefault(image, {})[layer] = torch.stack([t.transpose(0, 1) for t in (key, value)]).to(
-            self._dtype
-        )
+        both = torch.stack([key.transpose(0, 1), value.transpose(0, 1)])
+        self._images.setdefault(image, {})[layer] = both.to(self._dtype)
 
     def attend(self, layer: int, query: Tensor, views: tuple[View, ...]) -> Tensor:
         """From the views' rows, in their order, as [rows, heads, head_dim] to [rows, heads * head_dim]."""

@@ -4,6 +4,7 @@ A rank holds some of the heads, of the MLP's width and of the head's rows. Ranks
 """
 
 import functools
+import logging
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,9 +18,13 @@ from ....common.tensors import BFLOAT16, Array
 from ....models.spec import FINAL_NORM, FINAL_NORM_BIAS, HEAD
 from ...weights import StageWeights
 from ..base import BackendConfig, Batch, Ranks, View
-from .attention import SdpaAttention
+from .attention import PaddedSdpaAttention, RowTables, SdpaAttention
 from .cross import ImageCache
+from .graphs import CudaRecorder, DecodeGraphs, Recorder
 from .layers import Layer, Layers
+from .transfers import download, upload, upload_aside
+
+log = logging.getLogger(__name__)
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
@@ -27,6 +32,7 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
 }
 _WIDENED_VALUES = 1 << 20
+_GATHERED_BYTES = 128 << 20  # the most that a graph without the fused kernel may copy out of one layer's pool
 _CPU_MLP_ROWS = 256  # the MLP has by far the largest activations, and a CPU gains little from more rows at once
 
 Observer = Callable[[int, str, Array], None]
@@ -50,6 +56,7 @@ class _TextRows(NamedTuple):
 class Decoder:
     ranks: Ranks | None = None
     observer: Observer | None = None
+    graphs: DecodeGraphs | None = None
 
     def __init__(self, config: BackendConfig, weights: StageWeights, rank: int = 0) -> None:
         self._config, self._rank, self._num_ranks = config, rank, len(config.devices)
@@ -63,6 +70,7 @@ class Decoder:
         self._attention: Callable[..., Callable[[Tensor, Tensor], Tensor]] = SdpaAttention
         self._query_size = self._spec.num_heads * self._spec.head_dim
         self._text_layers = [number for number in config.layers if number not in config.spec.cross_layers]
+        self._has_cross_layers = len(self._text_layers) < len(config.layers)
         self._caches: dict[int, Tensor] = {}
         self.images = ImageCache(self._kv_dtype)
         self._final_states = torch.empty(0, config.spec.hidden_size)
@@ -82,44 +90,87 @@ class Decoder:
         shape = (2, num_blocks * size, spec.num_kv_heads, spec.head_dim)
         # The fused kernel reads whole blocks, so it must find no NaN there. On a CPU untouched pages cost nothing.
         make = torch.zeros if on_gpu else torch.empty
+        self.graphs = None
         self._caches.clear()
         self._caches |= {n: make(shape, dtype=self._kv_dtype, device=self.device) for n in self._text_layers}
         if on_gpu and self._caches:
             from .flex import choose_attention
 
             self._attention = choose_attention(self._caches[self._text_layers[0]], spec.num_heads, size)
+            if not (reason := reason_for_eager(self._config)):
+                self.use_graphs(CudaRecorder(self.device))
+            elif self._rank == 0:
+                log.info("steps run without CUDA graphs, because of %s", reason)
+
+    def use_graphs(self, record: Recorder) -> None:
+        """Until the next `allocate`, since a graph holds the addresses of the pool."""
+        slot_bytes = self._spec.kv_values_per_token * self._dtype.itemsize
+        max_slots = _GATHERED_BYTES // slot_bytes if self._attention is SdpaAttention else None
+        self.graphs = DecodeGraphs(record, self._config.block_size, max_slots)
+
+    def check(self, batch: Batch) -> None:
+        if self._has_cross_layers:
+            self.images.check(batch)
 
     def forward(self, batch: Batch, hidden: Array) -> Array:
-        return self.run(batch, self._tensor(hidden)).cpu().float().numpy()
+        self.check(batch)
+        return download(self.run(batch, self._tensor(hidden)))
 
     def final_states(self) -> Array:
-        return self._final_states.cpu().float().numpy()
+        return download(self._final_states)
 
     @torch.inference_mode()
     def run(self, batch: Batch, hidden: Tensor) -> Tensor:
-        size, x = self._config.block_size, hidden.to(self._dtype)
+        x = hidden.to(self._dtype)
         self.images.keep_only(batch.held_images)
-        if self._caches:
+        if self.graphs and not self.observer:
+            x = self.graphs.run(batch, x, self._run_layers, self._run_padded)
+        else:
+            x = self._run_layers(batch, x)
+        if not self._config.has_head:
+            return x
+        if len(batch.state_rows):
+            self._final_states = self._norm(x[self._tensor(batch.state_rows)], self._top, "norm")
+        else:
+            self._final_states = torch.empty(0, x.shape[1])
+        normed = self._norm(x[self._tensor(batch.logit_rows)], self._top, "norm")
+        return self._join_logits(_linear(normed, self._top["head"]))
+
+    def _run_layers(self, batch: Batch, x: Tensor) -> Tensor:
+        size = self._config.block_size
+        new_images = {}
+        if self._has_cross_layers:
+            new_images = {image: upload_aside(states, self.device) for image, states in batch.new_images.items()}
+        if self._text_layers:
             cos, sin = (self._tensor(table).to(self._dtype)[:, None] for table in (batch.cos, batch.sin))
             slots = np.concatenate([batch.slots(i, size)[past:] for i, past in enumerate(batch.num_past)])
             attend = self._attention(batch, self._caches[self._text_layers[0]], size)
             rows = _TextRows(cos, sin, self._tensor(slots), attend)
         for number, layer in zip(self._config.layers, self._layers, strict=True):
             if number in self._caches:
-                x = x + self._self_attention(number, layer, x, rows)
-                x = x + self._mlp(number, layer, x)
+                x = self._text_layer(number, layer, x, rows)
             else:
-                self._add_images(number, layer, batch.new_images)
+                for image, states in new_images.items():  # here, since this is when an offloaded layer is at hand
+                    self._add_image(number, layer, image, states())
                 x = self._cross_layer(number, layer, x, batch.views)
             self._observe(number, output=x)
-        if self._config.has_head:
-            if len(batch.state_rows):
-                self._final_states = self._norm(x[self._tensor(batch.state_rows)], self._top, "norm")
-            else:
-                self._final_states = x.new_empty(0, x.shape[1])
-            normed = self._norm(x[self._tensor(batch.logit_rows)], self._top, "norm")
-            x = self._join_logits(_linear(normed, self._top["head"]))
         return x
+
+    def _run_padded(self, tables: RowTables, rope: Tensor, x: Tensor) -> Tensor:
+        """The same for rows that see no image, with nothing that a CUDA graph cannot capture."""
+        size = self._config.block_size
+        attention = PaddedSdpaAttention if self._attention is SdpaAttention else self._attention
+        attend = attention(tables, self._caches[self._text_layers[0]], size)
+        cos, sin = rope.to(self._dtype).chunk(2, dim=1)
+        rows = _TextRows(cos, sin, tables.slots(tables.indices[:, None], size)[:, 0], attend)
+        for number, layer in zip(self._config.layers, self._layers, strict=True):
+            if number in self._caches:
+                x = self._text_layer(number, layer, x, rows)
+        return x
+
+    def _text_layer(self, number: int, layer: Layer, x: Tensor, rows: _TextRows) -> Tensor:
+        x = x + self._self_attention(number, layer, x, rows)
+        return x + self._mlp(number, layer, x)
 
     def _self_attention(self, number: int, layer: Layer, x: Tensor, rows: _TextRows) -> Tensor:
         spec, cache = self._spec, self._caches[number]
@@ -139,15 +190,12 @@ class Decoder:
         self._observe(number, q_rope=query, k_rope=key, attended=attended, attention=result)
         return result
 
-    def _add_images(self, number: int, layer: Layer, images: dict[str, Array]) -> None:
-        """Inside the step, since that is when an offloaded layer is on the device."""
-        spec = self._spec
-        for image, states in images.items():
-            heads = _project(self._tensor(states).to(self._dtype), layer, "qkv", slice(self._query_size, None))
-            key, value = heads.unflatten(1, (2, spec.num_kv_heads, spec.head_dim)).unbind(1)
-            normed = self._norm(key, layer, "k_norm")
-            self._observe(number, k=key, v=value, k_norm=normed)
-            self.images.add(image, number, normed, value)
+    def _add_image(self, number: int, layer: Layer, image: str, states: Tensor) -> None:
+        heads = _project(states.to(self._dtype), layer, "qkv", slice(self._query_size, None))
+        key, value = heads.unflatten(1, (2, self._spec.num_kv_heads, self._spec.head_dim)).unbind(1)
+        normed = self._norm(key, layer, "k_norm")
+        self._observe(number, k=key, v=value, k_norm=normed)
+        self.images.add(image, number, normed, value)
 
     def _cross_layer(self, number: int, layer: Layer, x: Tensor, views: tuple[View, ...]) -> Tensor:
         views = tuple(view for view in views if view.rows and view.keys)
@@ -211,7 +259,7 @@ class Decoder:
         return torch.cat([piece[:, :width] for piece, width in zip(parts, widths, strict=True)], dim=1)
 
     def _tensor(self, array: Array) -> Tensor:
-        return torch.from_numpy(array).to(self.device)
+        return upload(array, self.device)
 
     def _load(self, array: Array) -> Tensor:
         if array.dtype == BFLOAT16:
@@ -234,6 +282,17 @@ class Decoder:
             if bias is not None and (self._rank == 0 or name not in ("out", "down")):
                 layer[f"{name}.bias"] = self._load(bias)
         return layer
+
+
+def reason_for_eager(config: BackendConfig) -> str:
+    """Empty if CUDA graphs may be used."""
+    if config.enforce_eager:
+        return "--enforce-eager"
+    if config.num_offloaded_layers:  # their copies take far longer than any launch
+        return "offloaded layers"
+    if len(config.devices) > 1:  # a rank whose capture failed would leave the others waiting in a collective
+        return "tensor parallelism"
+    return ""
 
 
 def prepare_device(device: torch.device, config: BackendConfig) -> None:

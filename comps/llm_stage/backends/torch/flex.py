@@ -12,7 +12,8 @@ from torch.nn.attention.flex_attention import BlockMask, flex_attention
 
 from ....common.errors import one_line
 from ..base import Batch
-from .attention import SdpaAttention
+from .attention import RowTables, SdpaAttention
+from .transfers import upload
 
 log = logging.getLogger(__name__)
 
@@ -23,24 +24,18 @@ Attention = Callable[[Batch, Tensor, int], Callable[[Tensor, Tensor], Tensor]]
 class FlexAttention:
     """The whole pool is one long key sequence. Each tile of query rows visits only the blocks that its rows can see."""
 
-    def __init__(self, kernel: Callable[..., Any], batch: Batch, cache: Tensor, block_size: int) -> None:
+    def __init__(self, kernel: Callable[..., Any], step: Batch | RowTables, cache: Tensor, block_size: int) -> None:
         self._kernel = kernel
         self._options = {"BLOCK_M": TILE_ROWS, "BLOCK_N": block_size, "FORCE_USE_FLEX_ATTENTION": True}
-        num_slots, num_chunks, num_rows = cache.shape[1], len(batch.num_past), int(batch.row_starts[-1])
-        # At least two tiles and two chunks, since a size of 1 would be compiled as a case of its own.
+        num_slots = cache.shape[1]
+        if isinstance(step, Batch):
+            owner, reach, start = _from_batch(step, num_slots // block_size, block_size, cache.device)
+        else:
+            owner, reach, start = _from_tables(step, num_slots // block_size, block_size)
+        num_rows = len(owner)
+        # At least two tiles, since a size of 1 would be compiled as a case of its own.
         self._padding = max(-num_rows % TILE_ROWS, 2 * TILE_ROWS - num_rows)
-
-        def on_device(values: Any) -> Tensor:
-            return torch.from_numpy(values.astype(np.int64)).to(cache.device)
-
-        chunk_of_row = np.repeat(np.arange(num_chunks), np.diff(batch.row_starts))
-        index_of_row = np.arange(num_rows) + (batch.num_past - batch.row_starts[:-1])[chunk_of_row]
-        owner, reach = (on_device(np.pad(v, (0, self._padding), mode="edge")) for v in (chunk_of_row, index_of_row))
-        chunk_of_block = np.repeat(np.arange(num_chunks), np.diff(batch.block_starts))
-        first_token = (np.arange(len(batch.block_ids)) - batch.block_starts[chunk_of_block]) * block_size
-        # The index within a chunk's sequence of each block's first token; out of reach for the blocks of others.
-        start = torch.full((num_chunks + 1, num_slots // block_size), 2**30, dtype=torch.int32, device=cache.device)
-        start[on_device(chunk_of_block), on_device(batch.block_ids)] = on_device(first_token).int()
+        owner, reach = (torch.cat([values, values[-1:].expand(self._padding)]) for values in (owner, reach))
 
         def visible(batch_index: Tensor, head: Tensor, row: Tensor, slot: Tensor) -> Tensor:
             return start[owner[row], slot // block_size] + slot % block_size <= reach[row]
@@ -62,6 +57,36 @@ class FlexAttention:
             padded, key, value, block_mask=self.mask, enable_gqa=True, kernel_options=self._options
         )
         return attended[0, :, : len(query)].transpose(0, 1).flatten(1)
+
+
+def _from_batch(batch: Batch, num_blocks: int, block_size: int, device: torch.device) -> tuple[Tensor, Tensor, Tensor]:
+    """Each row's chunk and index in its sequence, and for each chunk the index of each block's first token."""
+
+    def on_device(values: Any) -> Tensor:
+        return upload(values.astype(np.int64), device)
+
+    chunks = np.arange(len(batch.num_past))
+    chunk_of_row = np.repeat(chunks, np.diff(batch.row_starts))
+    index_of_row = np.arange(len(chunk_of_row)) + (batch.num_past - batch.row_starts[:-1])[chunk_of_row]
+    chunk_of_block = np.repeat(chunks, np.diff(batch.block_starts))
+    first_token = (np.arange(len(batch.block_ids)) - batch.block_starts[chunk_of_block]) * block_size
+    start = _out_of_reach(len(chunks), num_blocks, device)
+    start[on_device(chunk_of_block), on_device(batch.block_ids)] = on_device(first_token).int()
+    return on_device(chunk_of_row), on_device(index_of_row), start
+
+
+def _from_tables(tables: RowTables, num_blocks: int, block_size: int) -> tuple[Tensor, Tensor, Tensor]:
+    """The same with a chunk for each row, and with no work on the host. Of a repeated block the first place counts."""
+    (num_rows, width), device = tables.blocks.shape, tables.blocks.device
+    first_token = torch.arange(0, width * block_size, block_size, dtype=torch.int32, device=device)
+    start = _out_of_reach(num_rows, num_blocks, device)
+    start.scatter_reduce_(1, tables.blocks, first_token.expand(num_rows, width), "amin")
+    return torch.arange(num_rows, device=device), tables.indices, start
+
+
+def _out_of_reach(num_chunks: int, num_blocks: int, device: torch.device) -> Tensor:
+    """With one chunk more, so that there are at least two."""
+    return torch.full((num_chunks + 1, num_blocks), 2**30, dtype=torch.int32, device=device)
 
 
 def choose_attention(

@@ -20,6 +20,7 @@ from ...weights import StageWeights
 from ..base import BackendConfig, Batch, Ranks
 from . import orders
 from .decoder import Decoder
+from .transfers import download, upload
 
 COLLECTIVE_TIMEOUT = timedelta(minutes=10)
 
@@ -84,11 +85,12 @@ class RankGroup:
     def forward(self, batch: Batch, hidden: Array) -> Array:
         if self._broken:
             raise VlmeshError(self._broken)
+        self._decoder.check(batch)  # before the other ranks hear of it, so that they stay in step
         try:
             self._send(orders.from_batch(batch))
-            on_device = torch.from_numpy(hidden).to(self._decoder.device)
+            on_device = upload(hidden, self._decoder.device)
             distributed.broadcast(on_device, src=0)
-            return self._decoder.run(batch, on_device).cpu().float().numpy()
+            return download(self._decoder.run(batch, on_device))
         except Exception as error:
             self._broken = f"a tensor-parallel step failed: {error}"
             raise VlmeshError(self._broken) from error
