@@ -34,6 +34,7 @@ export class Chat {
     byId("stop").onclick = () => this.#running?.abort();
     byId("new-chat").onclick = () => this.#clear();
     byId("show-options").onclick = () => showOptions(byId("options").hidden);
+    window.addEventListener("resize", this.#question.oninput);
     followTheEnd(byId("scroller"), byId("transcript"));
   }
 
@@ -48,7 +49,8 @@ export class Chat {
   #setQuestion(text) {
     if (this.#question.value !== text) this.#question.value = text;
     this.#question.style.height = "auto";
-    this.#question.style.height = `${this.#question.scrollHeight}px`;
+    const { scrollHeight } = this.#question; // 0 while the map is shown in the chat's place
+    if (text && scrollHeight) this.#question.style.height = `${scrollHeight + 1}px`;
   }
 
   #clear() {

@@ -70,7 +70,8 @@ export class MeshMap {
 
   #showServices(members) {
     const tiers = TIERS.map((roles) => members.filter(({ role }) => roles.includes(role)));
-    const node = (member) => card("div", member, note(member.address, `pid ${member.pid}`));
+    const address = (member) => element("span", { class: "address" }, ` · ${member.address}`);
+    const node = (member) => card("div", member, element("p", { class: "note" }, `pid ${member.pid}`, address(member)));
     const row = (tier) => element("div", { class: "tier" }, ...tier.map(node));
     setChildren(byId("services"), tiers.filter((tier) => tier.length).map(row));
   }
@@ -80,7 +81,7 @@ export class MeshMap {
     const heldByOther = (stage) => stages.some((s) => s.layers && s.index === stage.index && s.state !== "lost");
     const isPlaced = (stage) => stage.layers && !(stage.state === "lost" && heldByOther(stage));
     const placed = stages.filter(isPlaced).sort((a, b) => a.index - b.index);
-    const aside = (stage) => card("li", stage, note(stage.backend, `pid ${stage.pid}`));
+    const aside = (stage) => card("li", stage, note(`pid ${stage.pid}`, stage.backend));
     setChildren(byId("stages"), placed.map((stage) => this.#stage(stage)));
     setChildren(byId("spares"), stages.filter((stage) => !isPlaced(stage)).map(aside));
     const cell = (_, layer) => {
@@ -95,7 +96,7 @@ export class MeshMap {
     const node = card(
       "li",
       stage,
-      note(`${stage.backend} on ${where}`, `${size(stage.weight_bytes)} weights`, `pid ${stage.pid}`),
+      note(`pid ${stage.pid}`, `${stage.backend} on ${where}`, `${size(stage.weight_bytes)} of weights`),
       meter("Busy", this.#history.busyShare(stage)),
     );
     node.querySelector("b").after(element("span", { class: "span" }, layersText(stage.layers)));
@@ -105,7 +106,7 @@ export class MeshMap {
 
   #showLoad({ load, max_model_len }) {
     const share = (part, whole) => (whole ? part / whole : 0);
-    const blocks = `${count(load.num_used_blocks)} / ${count(load.num_blocks)}`;
+    const blocks = load.num_blocks ? `${count(load.num_used_blocks)} / ${count(load.num_blocks)}` : "no pool";
     const rows = [
       meter("KV blocks", share(load.num_used_blocks, load.num_blocks), blocks),
       meter("Prompts cached", share(load.cached_tokens, load.prompt_tokens)),
