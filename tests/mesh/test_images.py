@@ -1,14 +1,84 @@
+import base64
+import textwrap
+from functools import partial
+from pathlib import Path
+
 import pytest
 from PIL import Image
 
 from support import tiny
-from support.mesh import token_ids
-from support.pictures import noise, user
+from support.mesh import GREEDY, together, token_ids
+from support.pictures import file_bytes, noise, turned, user
 
 
 @pytest.fixture(scope="module")
 def api(cluster):
     return cluster.schedule(2)
+
+
+def test_i1_i2_a_turned_and_transparent_picture_equals_the_clean_one(api, vlm_reference):
+    clean = noise(100, 40, 10)
+    cut_out = clean.convert("RGBA")
+    clean.paste("white", (0, 0, 30, 40))
+    cut_out.paste((9, 9, 9, 0), (0, 0, 30, 40))
+    stored, exif = turned(cut_out, 6)
+    assert token_ids(api.chat([user(file_bytes(stored, exif=exif))])) == vlm_reference.chat([user(clean)])
+
+
+def test_i6_a_phones_heic_is_answered(api):
+    heic = (Path(__file__).parents[1] / "golden/heic/phone.heic").read_bytes()
+    counts = [api.chat([user(picture)])["usage"]["prompt_tokens"] for picture in (heic, noise(96, 48))]
+    assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_i6_what_cannot_be_decoded_is_a_400_with_its_cause(api, stream):
+    picture = noise(64, 64)
+    causes = {"SVG": b"<svg/>", "PDF": file_bytes(picture, "PDF"), "cut short": file_bytes(picture, "JPEG")[:-300]}
+    for cause, data in causes.items():
+        response = api.http.post("/v1/chat/completions", json={"messages": [user("what", data)], "stream": stream})
+        assert response.status_code == 400
+        assert cause in response.json()["error"]["message"]
+        assert response.json()["error"]["param"] == "messages[0].content[1].image_url"
+
+
+def test_i7_tiny_pictures_do_not_disturb_another_stream(api, vlm_reference):
+    other = [{"role": "user", "content": "tell a long story"}]
+    sizes = [(1, 1), (499, 1), (1, 499), (11, 3), (3, 3)]
+    events, *answers = together(
+        partial(api.events, "/v1/chat/completions", messages=other, **GREEDY | {"max_tokens": 32}),
+        *(partial(api.chat, [user(noise(*size))]) for size in sizes),
+    )
+    assert [len(token_ids(answer)) for answer in answers] == [8] * len(sizes)
+    assert [token for event in events for token in token_ids(event)] == vlm_reference.chat(other, 32)
+
+
+@pytest.mark.parametrize("size", [(1093, 5), (8, 10000)])
+def test_i8_a_very_long_picture_is_answered_streamed_and_not(api, size):
+    messages = [user(noise(*size), "what")]
+    events = api.events("/v1/chat/completions", messages=messages, **GREEDY)
+    assert [token for event in events for token in token_ids(event)] == token_ids(api.chat(messages))
+
+
+def test_i11_a_data_url_however_it_is_spelled(api, vlm_reference):
+    def messages(url):
+        return [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url, "detail": "low"}}]}]
+
+    picture = noise(40, 30, 11)
+    png = file_bytes(picture)
+    data = base64.b64encode(png + bytes(len(png) % 3 == 0)).decode()  # so that it has padding
+    expected = vlm_reference.chat([user(picture, detail="low")])
+    for url in (
+        f"data:image/png;charset=utf-8;base64,{data}",
+        f"DATA:IMAGE/PNG;BASE64,{data}",
+        "data:image/png;base64," + "\r\n".join(textwrap.wrap(data, 76)) + "\n",
+        f"data:image/png;base64,{data.rstrip('=')}",
+        f"data:image/jpeg;base64,{data}",
+        f"data:application/octet-stream;base64,{data}",
+    ):
+        assert token_ids(api.chat(messages(url))) == expected, url[:40]
+    response = api.http.post("/v1/chat/completions", json={"messages": messages(f"data:image/png;base64{data}")})
+    assert (response.status_code, "no comma" in response.text) == (400, True)
 
 
 @pytest.mark.parametrize("order", [1, -1])
