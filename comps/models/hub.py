@@ -1,25 +1,65 @@
 """Downloads from the Hugging Face hub into its shared cache."""
 
 import contextlib
+import errno
+import logging
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Literal
 
 import huggingface_hub as hub
+from huggingface_hub import constants
 from huggingface_hub import errors as hub_errors
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from ..common.errors import VlmeshError
 
+log = logging.getLogger(__name__)
+
+_NOT_FOUND = (hub_errors.RepositoryNotFoundError, hub_errors.RemoteEntryNotFoundError, hub_errors.HFValidationError)
+
 
 def download_snapshot(model: str, revision: str | None, patterns: list[str]) -> Path:
     """The folder, named after the commit, with the top-level files that match."""
-    with _hub_errors(model), _no_progress_bars():
-        return Path(hub.snapshot_download(model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    token = _token()
+    with _hub_errors(model, token), _no_progress_bars():
+        return Path(
+            hub.snapshot_download(
+                model, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"], token=token
+            )
+        )
 
 
 def download_file(model: str, commit: str, name: str) -> Path:
-    with _hub_errors(f"{name} of {model}"):
-        return Path(hub.hf_hub_download(model, name, revision=commit))
+    """Processes that share a cache take turns, and a file appears only once it is whole."""
+    token = _token()
+    log.info("fetching %s of %s", name, model)
+    with _hub_errors(f"{name} of {model}", token):
+        path = Path(hub.hf_hub_download(model, name, revision=commit, token=token))
+    _remove_leftovers(path.parents[name.count("/") + 2] / "blobs")
+    return path
+
+
+def _token() -> str | Literal[False]:
+    """Checked here, since an HTTP client quotes a header that it cannot send, and that would be logged."""
+    if constants.HF_HUB_DISABLE_IMPLICIT_TOKEN or constants.is_offline_mode():
+        return False
+    try:
+        token = (hub.get_token() or "").removeprefix("\N{ZERO WIDTH NO-BREAK SPACE}").strip()
+    except PermissionError:  # a shared cache may hold the token file of the user who filled it
+        return False
+    if not re.fullmatch(r"[!-~]*", token):
+        raise VlmeshError("HF_TOKEN holds a space or a character outside ASCII; copy the token again")
+    return token or False
+
+
+def _remove_leftovers(blobs: Path) -> None:
+    """A process that is killed leaves BLOB.ID.incomplete behind for good. Once BLOB exists, nobody writes to those."""
+    for partial in blobs.glob("*.incomplete"):
+        if (blobs / partial.name.partition(".")[0]).exists():
+            with contextlib.suppress(OSError):
+                partial.unlink()
 
 
 @contextlib.contextmanager
@@ -36,15 +76,27 @@ def _no_progress_bars() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _hub_errors(what: str) -> Iterator[None]:
+def _hub_errors(what: str, token: str | Literal[False]) -> Iterator[None]:
     try:
         yield
-    except hub_errors.GatedRepoError:
-        raise VlmeshError(f"{what} is gated: accept its terms on the hub and set HF_TOKEN") from None
-    except hub_errors.RevisionNotFoundError:
-        raise VlmeshError(f"the hub has no such --revision of {what}") from None
-    except (hub_errors.RepositoryNotFoundError, hub_errors.RemoteEntryNotFoundError, hub_errors.HFValidationError):
-        raise VlmeshError(f"cannot find {what}, on disk or on the hub; a private model needs HF_TOKEN") from None
     except Exception as error:  # the library passes on those of its HTTP client, and of the disk
-        reason = str(error.__cause__ or error).strip().partition("\n")[0]
-        raise VlmeshError(f"cannot download {what}: {reason}") from None
+        raise VlmeshError(_explain(error, what, has_token=bool(token))) from None
+
+
+def _explain(error: Exception, what: str, has_token: bool) -> str:
+    cause = error.__cause__ or error
+    if isinstance(error, hub_errors.GatedRepoError):
+        if has_token:
+            return f"{what} is gated, and the hub refused HF_TOKEN: accept its terms with the account of that token"
+        return f"{what} is gated: accept its terms on the hub and set HF_TOKEN"
+    if isinstance(error, hub_errors.RevisionNotFoundError):
+        return f"the hub has no such --revision of {what}"
+    if isinstance(error, _NOT_FOUND):
+        return f"cannot find {what}, on disk or on the hub; a private model needs HF_TOKEN"
+    if has_token and isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code in (401, 403):
+        return f"the hub refused HF_TOKEN for {what}; it may have expired, or lack the right to read the model"
+    if constants.is_offline_mode():
+        return f"the cache {constants.HF_HUB_CACHE} lacks {what}, and HF_HUB_OFFLINE forbids a download"
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EROFS, errno.ENOSPC):
+        return f"cannot save {what} in {constants.HF_HUB_CACHE}: {error.strerror}; HF_HOME moves the cache"
+    return f"cannot download {what}: " + str(cause).strip().partition("\n")[0]
