@@ -124,7 +124,9 @@ def successor_config(container: Json, image: Json, variables: list[str]) -> Json
         if config.get(key) == defaults.get(key):
             config.pop(key, None)
     for key in ("Labels", "Volumes"):
-        config[key] = {k: v for k, v in (config.get(key) or {}).items() if (k, v) not in (defaults.get(key) or {}).items()}
+        config[key] = {
+            k: v for k, v in (config.get(key) or {}).items() if (k, v) not in (defaults.get(key) or {}).items()
+        }
     if container["Id"].startswith(config["Hostname"]):
         del config["Hostname"]
     config.pop("MacAddress", None)

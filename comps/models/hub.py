@@ -17,6 +17,7 @@ from ..common.errors import VlmeshError
 
 log = logging.getLogger(__name__)
 
+_ASK_TIMEOUT_S = 10
 _NOT_FOUND = (hub_errors.RepositoryNotFoundError, hub_errors.RemoteEntryNotFoundError, hub_errors.HFValidationError)
 
 
@@ -39,6 +40,18 @@ def download_file(model: str, commit: str, name: str) -> Path:
         path = Path(hub.hf_hub_download(model, name, revision=commit, token=token))
     _remove_leftovers(path.parents[name.count("/") + 2] / "blobs")
     return path
+
+
+def has_file(model: str, commit: str, name: str) -> bool:
+    """By one short request. False also if the hub cannot be asked."""
+    if constants.is_offline_mode():
+        return False
+    token = _token()
+    try:
+        hub.get_hf_file_metadata(hub.hf_hub_url(model, name, revision=commit), token=token, timeout=_ASK_TIMEOUT_S)
+    except Exception:  # as in _hub_errors
+        return False
+    return True
 
 
 def _token() -> str | Literal[False]:
@@ -93,7 +106,8 @@ def _explain(error: Exception, what: str, has_token: bool) -> str:
         return f"the hub has no such --revision of {what}"
     if isinstance(error, _NOT_FOUND):
         return f"cannot find {what}, on disk or on the hub; a private model needs HF_TOKEN"
-    if has_token and isinstance(cause, hub_errors.HfHubHTTPError) and cause.response.status_code in (401, 403):
+    statuses = {e.response.status_code for e in (error, cause) if isinstance(e, hub_errors.HfHubHTTPError)}
+    if has_token and statuses & {401, 403}:
         return f"the hub refused HF_TOKEN for {what}; it may have expired, or lack the right to read the model"
     if constants.is_offline_mode():
         return f"the cache {constants.HF_HUB_CACHE} lacks {what}, and HF_HUB_OFFLINE forbids a download"

@@ -1,14 +1,13 @@
-"""The Docker command line and Compose, for tests."""
+"""Runs Docker and the other programs of the deployment tests."""
 
 import contextlib
 import fcntl
-import functools
 import os
 import shutil
 import subprocess
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from .tools import ROOT
+
 TOOLS = ROOT / ".tools"
 
 
@@ -40,15 +39,3 @@ def one_at_a_time(name):
     with (TOOLS / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
-
-
-@functools.cache
-def compose_command():
-    """`docker compose`, or the same program from conda-forge where Docker lacks the plug-in."""
-    if succeeds("docker", "compose", "version"):
-        return ("docker", "compose")
-    program = TOOLS / "compose" / "bin" / "docker-compose"
-    with one_at_a_time("compose"):
-        if not program.exists():
-            conda_install(TOOLS / "compose", "docker-compose>=2.24")
-    return (str(program),)

@@ -36,6 +36,7 @@ class Request:
     method: str
     path: str
     authorization: str | None
+    client: str
 
 
 class MockHub:
@@ -126,11 +127,11 @@ class _Handler(BaseHTTPRequestHandler):
         with contextlib.suppress(ConnectionError):  # tests kill the processes that download
             self._answer(self.server.hub)
 
-    do_HEAD = do_GET
+    do_HEAD = do_CONNECT = do_GET  # the last, so that it can count as a proxy too
 
     def _answer(self, hub):
         path, authorization = unquote(urlsplit(self.path).path), self.headers["Authorization"]
-        hub.requests.append(Request(self.command, path, authorization))
+        hub.requests.append(Request(self.command, path, authorization, self.client_address[0]))
         if not (match := _API.fullmatch(path) or _FILE.fullmatch(path)):
             return self._json({"error": "no such route"}, 404)
         admitted = hub.token is not None and authorization == f"Bearer {hub.token}"

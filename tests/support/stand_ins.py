@@ -55,9 +55,7 @@ def _make_python(image, folder):
 
 def _make_torch(image, folder, parent):
     conda_install(folder / "conda", "--relocate-prefix", "/opt/conda", "python=3.11", "pip", "pytorch=*=cpu_generic*")
-    # Without overlayfs in the kernel, every step of a build takes time in proportion to the number of files.
-    for unused in ("include", "share", "man", "conda-meta", "**/torch/include", "**/tests", "**/idlelib", "lib/t[ck]*/"):
-        for path in list((folder / "conda").glob(unused)):
-            shutil.rmtree(path, ignore_errors=True)
+    for headers in folder.glob("conda/include"):
+        shutil.rmtree(headers)
     (folder / "Dockerfile").write_text(f"FROM {parent}\nENV PATH=/opt/conda/bin:$PATH\nCOPY conda /opt/conda\n")
     run("docker", "build", "--tag", image, folder, stdin=subprocess.DEVNULL)
