@@ -19,5 +19,9 @@ LIMITS = LLParserLimits(
 
 def cause(error: str) -> str:
     """llguidance's message in one line, without the excerpt of the grammar that follows it."""
-    lines = [line for line in error.splitlines() if not line.lstrip("0123456789 ").startswith("|")]
+    lines = [
+        line
+        for line in error.replace("<non-verbose/>", "").splitlines()
+        if not line.lstrip("0123456789 ").startswith("|")
+    ]
     return one_line(" ".join(lines))[:300]

@@ -50,7 +50,7 @@ async def answer_form(body: GenerationBody, vocabulary: Vocabulary) -> AnswerFor
             raise ApiError(400, f"{formats[0].param} needs a tokenizer", formats[0].param)
     grammar = ""
     if formats:
-        grammar = f"start: answer\n{grammars.answer_rules(formats[0])}"
+        grammar = grammars.grammar("answer", grammars.answer_rules(formats[0]))
         await check_grammar(grammar, formats[0].param)
     if not isinstance(body, ChatBody):
         return AnswerForm(vocabulary, body.stop, grammar, bool(formats))
@@ -82,14 +82,14 @@ def _tool_grammar(body: ChatBody, mode: str, vocabulary: Vocabulary) -> str:
     functions = [tool.function for tool in body.tools]
     rules = grammars.CallRules(vocabulary.tool_format or _PLAIN_CALLS, _control_tags(vocabulary))
     if mode == "function" and body.tool_choice and (named := body.tool_choice.function):
-        return "start: calls\n" + rules.calls([entry for entry in functions if entry.name == named.name], False)
+        return grammars.grammar("calls", rules.calls([entry for entry in functions if entry.name == named.name], False))
     calls = rules.calls(functions, body.parallel_tool_calls)
     if mode == "required":
-        return f"start: calls\n{calls}"
+        return grammars.grammar("calls", calls)
     if formats := body.formats():
-        return f"start: answer | calls\n{grammars.answer_rules(formats[0])}\n{calls}"
+        return grammars.grammar("answer | calls", grammars.answer_rules(formats[0]), calls)
     if any(function.strict for function in functions):
-        return f"start: answer | calls\n{rules.free_answer()}\n{calls}"
+        return grammars.grammar("answer | calls", rules.free_answer(), calls)
     return ""
 
 

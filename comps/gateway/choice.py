@@ -5,18 +5,17 @@ import contextlib
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
-from ..common import rpc
 from ..v1 import scheduler_pb2 as pb
 from ..v1.sequence_pb2 import Logprobs
 from . import metrics
 from .errors import ApiError
+from .generate_call import GenerateCall
 from .logprobs import Score
 from .prompts import Prompt
 from .text import TextStream
 from .tool_calls import CallPiece
-from .upstream import OutageError, Upstream, outcome
+from .upstream import OutageError, Upstream
 
 MAX_IMAGE_RETRIES = 3
 STREAMS_FIRST_S = 0.25  # after an outage, answers that have begun get back their places before those that have not
@@ -47,17 +46,18 @@ class Choice:
         self._upstream = upstream
         self._stack = stack
         self._request = request
-        self._call: Any = None
+        self._call: GenerateCall | None = None
         self._num_failures = 0
         self._has_called = False
 
     async def submit(self) -> None:
         """Returns once the scheduler has queued the sequence, so a refusal can still be an HTTP status."""
-        self._stack.callback(lambda: self._call and self._call.cancel())
+        self._stack.callback(self._close_call)
         await self._upstream.patiently(self._call_scheduler)
         self._request.resumed = self._request.may_shorten = True
 
     async def _call_scheduler(self) -> None:
+        self._close_call()
         if self._has_called and not self.token_ids:
             await asyncio.sleep(STREAMS_FIRST_S)
         self._has_called = True
@@ -70,8 +70,8 @@ class Choice:
         request.MergeFrom(self._request)
         if self.token_ids:
             request.prompt_logprobs = False  # they came with the first token
-        self._call = self._upstream.scheduler().Generate(request, metadata=rpc.credentials())
-        await self._read()
+        self._call = GenerateCall(self._upstream, request)
+        await self._call.wait_until_queued()
 
     async def run(self, text: TextStream, arrived: float, emit: Callable[[Delta], Awaitable[None]]) -> None:
         """Emits a delta for each of the scheduler's responses; the last has the finish reason."""
@@ -90,7 +90,7 @@ class Choice:
                 _observe(now - last_time, num_before, num_new)
                 last_time = now
             if delta.finish_reason:
-                self._call.cancel()
+                self._close_call()
                 await emit(delta)
                 metrics.FINISHED.labels(delta.finish_reason).inc()
                 return
@@ -128,8 +128,9 @@ class Choice:
         """Whatever was lost, the sequence is submitted again with the tokens that it has."""
         num_image_losses = 0
         while True:
+            assert self._call
             try:
-                response = await self._read()
+                response = await self._call.read()
                 if response.finish_reason != pb.FINISH_REASON_IMAGE_LOST:
                     self._num_failures = 0
                     return response
@@ -145,11 +146,9 @@ class Choice:
             metrics.RESUBMISSIONS.inc()
             await self._upstream.patiently(self._call_scheduler)
 
-    async def _read(self) -> pb.GenerateResponse:
-        response = await outcome(self._call.read(), "scheduler")
-        if not isinstance(response, pb.GenerateResponse):
-            raise ApiError(500, "the scheduler ended a sequence early")
-        return response
+    def _close_call(self) -> None:
+        if self._call:
+            self._call.close()
 
 
 def _observe(seconds: float, num_before: int, num_new: int) -> None:

@@ -23,6 +23,11 @@ def _json(schema: Json, strict: bool = True) -> str:
     return "%json " + json.dumps(schema | {"x-guidance": _SPACING | ({} if strict else _LENIENT)}, ensure_ascii=False)
 
 
+def grammar(start: str, *rules: str) -> str:
+    """With forcing, llguidance would spell out all dictated text at each token, however long that text is."""
+    return "\n".join(['%llguidance {"no_forcing": true}', f"start: {start}", *rules])
+
+
 def answer_rules(wanted: Format) -> str:
     """Defines the rule `answer`."""
     if wanted.kind == "json":

@@ -15,6 +15,7 @@ from ..common.member import MeshClient, role_name
 from ..v1 import membership_pb2 as pb
 from ..v1 import membership_pb2_grpc, scheduler_pb2_grpc, tokenizer_pb2, tokenizer_pb2_grpc, vision_encoder_pb2_grpc
 from .errors import ApiError, from_rpc
+from .feed import Feed
 
 CALL_TIMEOUT_S = 60.0
 DESCRIBE_TIMEOUT_S = 5.0
@@ -64,6 +65,7 @@ class Upstream:
 
     def __init__(self, scheduler: str, member: pb.Member) -> None:
         self.client = MeshClient(scheduler, member, self._on_directive, self._on_disconnect)
+        self.feed = Feed(member.incarnation)
         self._member = member
         self._mesh: pb.Mesh | None = None
         self._is_current = False
@@ -183,6 +185,8 @@ class Upstream:
         return self._channels[address]
 
     def _on_directive(self, directive: pb.Directive) -> None:
+        if directive.HasField("feed"):
+            self.feed.deliver(directive.feed.responses)
         if not directive.HasField("mesh"):
             return
         if (
@@ -201,6 +205,8 @@ class Upstream:
 
     def _on_disconnect(self) -> None:
         self._is_current = False
+        for inbox in self.feed.inboxes():
+            inbox.put(OutageError("the scheduler was lost"))
 
     def _wake(self) -> None:
         self._changed.set()

@@ -20,19 +20,9 @@ class _Tokens:
         self.tokens += [b""] * (vocab_size - len(pieces)) + [_CONTROL + b"<end>"]
         self.eos_token_id, self.bos_token_id = vocab_size, None
         self.tokenizer: LLTokenizer | None = None
-        self._codec = codec
 
     def __call__(self, data: bytes) -> list[int]:
-        """Tokens for text that a grammar dictates: those that the model would expect, if they spell it exactly."""
-        text = self._codec.control.shield(data.decode())
-        for lead in ("", "\n"):  # a line break keeps off the space that some tokenizers put before a text
-            token_ids = self._codec.encode(lead + text, False)
-            start, spelled = len(token_ids), b""
-            while start and len(spelled) < len(data) and token_ids[start - 1] < self.eos_token_id:
-                start -= 1
-                spelled = self.tokens[token_ids[start]] + spelled
-            if spelled == data:
-                return token_ids[start:]
+        """Tokens for text that a grammar dictates. The gateway's grammars leave that choice to the model."""
         return self.tokenizer.greedy_tokenize(data.decode()) if self.tokenizer else []
 
 
