@@ -82,3 +82,23 @@ def test_a_folders_revision_follows_its_content(folder, tiny_text):
     original = open_model(str(tiny_text))[0].revision
     assert open_model(str(folder))[0].revision == original
     assert open_model(str(tiny.llama(folder, seed=1)))[0].revision != original
+
+
+@pytest.mark.parametrize(
+    ("values", "defaults"),
+    [
+        ({"top_k": None, "max_length": 20}, {}),
+        ({"do_sample": True, "temperature": 0.6, "top_k": 20}, {"temperature": 0.6, "top_k": 20}),
+        ({"do_sample": False, "temperature": 0.6, "min_p": 0.1}, {"temperature": 0, "min_p": 0.1}),
+        ({"top_p": 0, "top_k": -1}, {"temperature": 0, "top_k": 0}),
+    ],
+)
+def test_sampling_defaults(folder, values, defaults):
+    (folder / "generation_config.json").write_text(json.dumps(values))
+    assert open_model(str(folder))[1].sampling_defaults == defaults
+
+
+def test_an_impossible_sampling_default_is_named(folder):
+    tiny.edit_config(folder, "generation_config.json", top_p=7)
+    with pytest.raises(VlmeshError, match=r"generation_config\.json: top_p"):
+        open_model(str(folder))

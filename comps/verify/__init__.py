@@ -1,0 +1,1 @@
+"""Compares our decoder with a reference, one layer at a time."""

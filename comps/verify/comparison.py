@@ -1,0 +1,139 @@
+"""Walks through our model beside a reference's trace."""
+
+import gc
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL.Image import Image
+
+from ..common import host
+from ..common.errors import VlmeshError
+from ..common.tensors import Array
+from ..llm_stage.weights import StageWeights
+from ..models import open_model
+from ..models.checkpoint import Checkpoint
+from .differences import Difference
+from .one_layer import OneLayer
+from .settings import DEFAULT_PROMPT, VerifySettings
+from .trace import EMBEDDING, FINAL_NORM, IMAGE, LOGITS, PIXELS, Prompt, Trace, part_name, read_recording
+
+RECORDING = "expected.safetensors"
+
+
+class Place(NamedTuple):
+    """A layer, or what comes before or after the layers, with its parts in the order of computing."""
+
+    name: str
+    differences: list[Difference]
+
+
+class Comparison:
+    """Checks the weights as a stage would, and gets the trace. The reference's weights are gone before ours load."""
+
+    def __init__(self, settings: VerifySettings) -> None:
+        self._settings = settings
+        self._threads = settings.threads or host.default_threads()
+        self._checkpoint, self._model = open_model(settings.model, settings.revision)
+        if settings.image and not self._model.vision:
+            raise VlmeshError("--image was given, but this model takes no images")
+        self._image: Array | None = None
+        self.end_to_end: Difference | None = None
+        """Once `places` has ended: the logits when each layer takes our own output of the one before."""
+
+        recording = self._recording()
+        self.prompt, self.trace = self._read(recording) if recording else self._compute()
+        gc.collect()
+
+    def places(self) -> Iterator[Place]:
+        """A layer gets the reference's input where the trace has it, so its error is its own."""
+        trace, hidden = self.trace, self._embed()
+        if self.prompt.tiles is not None and self._image is not None:
+            pixels = self.prompt.tiles.reshape(-1, np.prod(self.prompt.tiles.shape[-3:]))
+            yield self._place("vision", {PIXELS: pixels, IMAGE: self._image})
+        yield self._place("input", {EMBEDDING: hidden})
+        for number in range(self._model.decoder.num_layers):
+            layer = OneLayer(self._checkpoint, self._model, number, self.prompt, self._settings.backend, self._threads)
+            carried = parts = layer.run(hidden, self._image)
+            if (given := trace.layer_input(number)) is not None:
+                parts = layer.run(given, trace.tensors.get(IMAGE, self._image))
+            del layer
+            gc.collect()
+            *_, hidden = carried.values()
+            yield self._place(f"layer {number}", parts, number)
+        # Where the trace ends before the last layer's output, the logits answer for that layer too.
+        yield self._place("head", {name: parts[name] for name in (FINAL_NORM, LOGITS)})
+        self.end_to_end = Difference.of(LOGITS, hidden, trace.tensors[LOGITS])
+
+    def _place(self, name: str, ours: dict[str, Array], layer: int | None = None) -> Place:
+        theirs = {part: self.trace.tensors.get(part if layer is None else part_name(layer, part)) for part in ours}
+        return Place(name, [Difference.of(part, ours[part], t) for part, t in theirs.items() if t is not None])
+
+    def _recording(self) -> Path | None:
+        settings, beside = self._settings, self._checkpoint.folder / RECORDING
+        own_prompt = settings.prompt or settings.token_ids or settings.image
+        if settings.reference is None:
+            return beside if beside.exists() and not own_prompt else None
+        path = Path(settings.reference).expanduser()
+        if not path.is_file() and path.suffix != ".safetensors":
+            return None
+        if own_prompt:
+            raise VlmeshError("recorded tensors bring their own prompt; leave out --prompt, --token-ids and --image")
+        return path
+
+    def _read(self, path: Path) -> tuple[Prompt, Trace]:
+        prompt, trace = read_recording(path, self._model.decoder)
+        self._check(prompt)
+        if prompt.tiles is not None:
+            self._encode(prompt, None)
+        return prompt, trace
+
+    def _compute(self) -> tuple[Prompt, Trace]:
+        from . import prompts, reference  # transformers takes seconds to import
+
+        settings, vision = self._settings, self._model.vision
+        theirs = Checkpoint.open(settings.reference) if settings.reference else self._checkpoint
+        reference.check_runnable(theirs)
+        picture = prompts.open_picture(settings.image) if vision and not settings.token_ids else None
+        if settings.token_ids:
+            prompt = Prompt([int(token) for token in settings.token_ids.split(",")])
+        else:
+            layout = vision.layout(*picture.size, None) if vision and picture else None
+            prompt = prompts.render(self._checkpoint, self._model, settings.prompt or DEFAULT_PROMPT, layout)
+        self._check(prompt)
+        if picture:
+            self._encode(prompt, picture)
+        return prompt, reference.run_transformers(theirs, self._model.decoder, prompt, picture)
+
+    def _check(self, prompt: Prompt) -> None:
+        spec = self._model.decoder
+        if not 0 < len(prompt.token_ids) <= spec.max_positions:
+            raise VlmeshError(f"the prompt has {len(prompt.token_ids)} tokens; 1 to {spec.max_positions} are served")
+        if outside := [token for token in prompt.token_ids if not 0 <= token < spec.num_embeddings]:
+            raise VlmeshError(f"token id {outside[0]} is outside the vocabulary of {spec.num_embeddings}")
+        StageWeights(self._checkpoint, self._model, range(spec.num_layers))
+
+    def _encode(self, prompt: Prompt, picture: Image | None) -> None:
+        """Without a picture the prompt has its tiles already."""
+        from ..vision_encoder.towers import load_tower
+
+        if (vision := self._model.vision) is None:
+            raise VlmeshError("the recorded prompt has an image, but this model takes none")
+        tower = load_tower(self._checkpoint, vision, "float32", self._threads)
+        if picture:
+            prompt.tiles = tower.cut(picture, vision.layout(*picture.size, None))
+        assert prompt.tiles is not None
+        try:
+            self._image = np.concatenate([tower.encode(tile) for tile in prompt.tiles])
+        except (RuntimeError, ValueError) as error:
+            raise VlmeshError(f"our tower cannot encode tiles of shape {list(prompt.tiles.shape)}: {error}") from None
+
+    def _embed(self) -> Array:
+        table = StageWeights(self._checkpoint, self._model, range(1)).read_embedding()
+        hidden: Array = table[self.prompt.token_ids].astype(np.float32)
+        if self._image is not None and not self._model.decoder.cross_layers:
+            if len(self._image) != len(positions := self.prompt.image_positions):
+                raise VlmeshError(f"our tower gives {len(self._image)} rows for the prompt's {len(positions)} places")
+            hidden[positions] = self._image
+        return hidden

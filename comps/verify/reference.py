@@ -1,0 +1,103 @@
+"""Runs a prompt through transformers, at float32. Code that a checkpoint ships is never run."""
+
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from PIL.Image import Image
+
+from ..common.errors import VlmeshError, one_line
+from ..common.tensors import Array
+from ..models.checkpoint import Checkpoint
+from ..models.spec import DecoderSpec
+from .hooks import ATTENTION, Recorder
+from .meta import follow_meta
+from .trace import EMBEDDING, IMAGE, LOGITS, MAX_LOGIT_ROWS, OUTPUT, PIXELS, Prompt, Trace, part_name
+
+_INSTEAD = "give --reference a file of recorded tensors, or the same model in transformers' format"
+_IMAGE_PARTS = ("k", "v", "k_norm")
+
+
+def check_runnable(checkpoint: Checkpoint) -> None:
+    model_type = checkpoint.json("config.json").get("model_type")
+    if checkpoint.is_ir or str(model_type) not in transformers.CONFIG_MAPPING:
+        what = "an OpenVINO IR" if checkpoint.is_ir else f"model type {model_type!r}"
+        raise VlmeshError(f"transformers cannot run {what}; {_INSTEAD} (see docs/adding-a-model.md)")
+
+
+def run_transformers(checkpoint: Checkpoint, spec: DecoderSpec, prompt: Prompt, picture: Image | None) -> Trace:
+    """The picture is tiled by transformers' own processor; the token ids are ours."""
+    for shard in checkpoint.shards():
+        checkpoint.fetch(shard)
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    try:
+        tensors = _run(checkpoint, spec, prompt, picture)
+    except VlmeshError:
+        raise
+    except Exception as error:  # the library raises every kind
+        raise VlmeshError(f"transformers failed on {checkpoint.name}: {one_line(error)[:400]}") from error
+    return Trace(f"{checkpoint.name} in transformers {transformers.__version__}", tensors)
+
+
+def _load(checkpoint: Checkpoint) -> Any:
+    options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **options)
+    sees = hasattr(config, "vision_config")
+    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    options |= {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": ATTENTION}
+    model, report = kind.from_pretrained(checkpoint.folder, output_loading_info=True, **options)
+    if missing := sorted(report["missing_keys"]):
+        raise VlmeshError(f"transformers finds no {missing[0]} in {checkpoint.name}; {_INSTEAD}")
+    if config.model_type == "mllama":
+        follow_meta(model)
+    return model.eval()
+
+
+def _run(checkpoint: Checkpoint, spec: DecoderSpec, prompt: Prompt, picture: Image | None) -> dict[str, Array]:
+    model = _load(checkpoint)
+    layers = next(module for module in model.get_decoder().modules() if isinstance(module, torch.nn.ModuleList))
+    if len(layers) != spec.num_layers:
+        raise VlmeshError(f"the reference has {len(layers)} layers, and our decoder {spec.num_layers}")
+    recorder = Recorder(model, layers)
+    images = {} if picture is None else _image_inputs(checkpoint, model.config.model_type, prompt, picture)
+    with torch.inference_mode():
+        output = model(torch.tensor([prompt.token_ids]), **images, use_cache=False, logits_to_keep=MAX_LOGIT_ROWS)
+    tensors = recorder.tensors | {LOGITS: output.logits[0].numpy()}
+    if images:
+        pixels = images["pixel_values"]
+        tiles = pixels.flatten(0, -4)
+        if spec.cross_layers:
+            num_tiles = int(images["aspect_ratio_mask"].sum())
+            _drop_padding(tensors, spec, prompt.image_positions[0], len(tensors[IMAGE]) // len(tiles) * num_tiles)
+            tiles = tiles[:num_tiles]
+        else:
+            tensors[IMAGE] = tensors[EMBEDDING][prompt.image_positions]
+        tensors[PIXELS] = tiles.flatten(1).float().numpy()
+    return tensors
+
+
+def _image_inputs(checkpoint: Checkpoint, model_type: str, prompt: Prompt, picture: Image) -> dict[str, Any]:
+    """What the model's whole processor would add, which for some models needs torchvision."""
+    processor = transformers.AutoImageProcessor.from_pretrained(
+        checkpoint.folder, backend="pil", trust_remote_code=False
+    )
+    options = {"crop_to_patches": True} if model_type == "internvl" else {}
+    features = processor([[picture]], return_tensors="pt", input_data_format="channels_last", **options)
+    inputs = {
+        name: features[name] for name in ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask") if name in features
+    }
+    if model_type == "mllama":
+        sees = torch.from_numpy(np.arange(len(prompt.token_ids)) >= prompt.image_positions[0])
+        inputs["cross_attention_mask"] = sees[None, :, None, None] * inputs["aspect_ratio_mask"]
+    return inputs
+
+
+def _drop_padding(tensors: dict[str, Array], spec: DecoderSpec, first_seeing: int, num_image_rows: int) -> None:
+    """Our cross-attention computes neither the empty tile slots nor the rows before the image."""
+    tensors[IMAGE] = tensors[IMAGE][:num_image_rows]
+    for prefix in (part_name(layer, "") for layer in spec.cross_layers):
+        for name in [name for name in tensors if name.startswith(prefix) and name != prefix + OUTPUT]:
+            of_image = name.removeprefix(prefix) in _IMAGE_PARTS
+            tensors[name] = tensors[name][:num_image_rows] if of_image else tensors[name][first_seeing:]

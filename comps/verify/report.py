@@ -1,0 +1,49 @@
+"""Prints a comparison as it goes, and names where it first diverges."""
+
+from ..common.errors import VlmeshError
+from .comparison import Comparison, Place
+from .settings import VerifySettings
+
+_LINE = "{:<12}{:>10}{:>10}  {}"
+
+
+def verify(settings: VerifySettings) -> None:
+    comparison, tolerance = Comparison(settings), settings.tolerance
+    image = "" if comparison.prompt.tiles is None else " with an image"
+    print(f"Ours: {settings.backend} at float32. Reference: {comparison.trace.source}.")
+    print(f"The prompt has {len(comparison.prompt.token_ids)} tokens{image}.\n")
+    print(_LINE.format("", "error", "relative", "part"))
+    verdict = ""
+    unchecked: list[str] = []
+    for place in comparison.places():
+        print(_line(place, tolerance), flush=True)
+        if not place.differences:
+            unchecked.append(place.name)
+            continue
+        verdict = verdict or _verdict(place, unchecked, tolerance)
+        unchecked = []
+    assert comparison.end_to_end
+    print(_line(Place("end to end", [comparison.end_to_end]), float("inf")), flush=True)
+    if verdict:
+        raise VlmeshError(verdict)
+    print(f"\nAll that was compared agrees within {tolerance:g}.")
+
+
+def _line(place: Place, tolerance: float) -> str:
+    """With the first part that diverges, or else the worst."""
+    if not place.differences:
+        return _LINE.format(place.name, "-", "-", "not compared")
+    diverging = next((d for d in place.differences if d.exceeds(tolerance)), None)
+    shown = diverging or max(place.differences, key=lambda difference: difference.worst)
+    note = "  DIVERGES" if diverging else ""
+    return _LINE.format(place.name, f"{shown.largest:.1e}", f"{shown.worst:.1e}", shown.part + note)
+
+
+def _verdict(place: Place, unchecked: list[str], tolerance: float) -> str:
+    """`unchecked` are the places just before this one, whose errors would show only here."""
+    for index, difference in enumerate(place.differences):
+        if difference.exceeds(tolerance):
+            where = f"from {unchecked[0]} to {place.name}" if unchecked and not index else place.name
+            alone = not index and (bool(unchecked) or place.name != "head")
+            return f"first divergence: {where}, in {difference.explain(tolerance, alone)}"
+    return ""

@@ -1,0 +1,81 @@
+"""What a reference computed from one prompt, and the file format for it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from safetensors import SafetensorError
+from safetensors.numpy import load_file
+
+from ..common.errors import VlmeshError
+from ..common.tensors import Array
+from ..models.spec import DecoderSpec
+
+PIXELS, IMAGE, EMBEDDING, FINAL_NORM, LOGITS = "pixels", "image", "embedding", "final_norm", "logits"
+OUTPUT = "output"
+MAX_LOGIT_ROWS = 256
+
+
+@dataclass
+class Prompt:
+    token_ids: list[int]
+    image_positions: list[int] = field(default_factory=list)
+    """Of the placeholders."""
+
+    tiles: Array | None = None
+    """As our tower takes them."""
+
+
+@dataclass
+class Trace:
+    """Float32 [rows, width], by the names above or by `part_name`. Any but the logits may be missing.
+
+    The final norm and the logits are those of the prompt's last rows.
+    """
+
+    source: str
+    tensors: dict[str, Array]
+
+    def layer_input(self, layer: int) -> Array | None:
+        return self.tensors.get(part_name(layer - 1, OUTPUT) if layer else EMBEDDING)
+
+
+def part_name(layer: int, part: str) -> str:
+    return f"layers.{layer}.{part}"
+
+
+def read_recording(path: Path, spec: DecoderSpec) -> tuple[Prompt, Trace]:
+    try:
+        stored = load_file(path)
+    except (SafetensorError, OSError, TypeError) as error:
+        raise VlmeshError(f"cannot read {path} as safetensors: {error}") from None
+
+    def take(name: str, *shape: int | None) -> Array:
+        """None stands for any size."""
+        if name not in stored:
+            raise VlmeshError(f"{path} has no tensor {name}")
+        found = stored[name].shape
+        if (
+            len(found) != len(shape)
+            or not all(found)
+            or any(d not in (None, n) for d, n in zip(shape, found, strict=True))
+        ):
+            due = ", ".join("any" if size is None else str(size) for size in shape)
+            raise VlmeshError(f"{path}: {name} has shape {list(found)}, where this model needs [{due}]")
+        return stored[name]
+
+    prompt = Prompt(take("input_ids", 1, None)[0].astype(np.int64).tolist())
+    length, width = len(prompt.token_ids), spec.hidden_size
+    tensors = {name: take(name, None, None) for name in stored if name.startswith("layers.")}
+    tensors[LOGITS] = take("logits", 1, length, spec.vocab_size)[0, -MAX_LOGIT_ROWS:]
+    if "layer_inputs" in stored:
+        tensors[EMBEDDING], *outputs = take("layer_inputs", spec.num_layers, length, width)
+        tensors |= {part_name(layer, OUTPUT): output for layer, output in enumerate(outputs)}
+    if "pixel_values" in stored:
+        if spec.cross_layers:
+            raise VlmeshError(f"{path} has an image, which for a model with cross-attention needs transformers")
+        prompt.tiles = take("pixel_values", None, 3, None, None).astype(np.float32)
+        prompt.image_positions = np.flatnonzero(stored["input_ids"][0] == take("image_token_id", 1)).tolist()
+        if "vision_embeddings" in stored:
+            tensors[IMAGE] = take("vision_embeddings", len(prompt.tiles), None, width).reshape(-1, width)
+    return prompt, Trace(str(path), {name: values.astype(np.float32) for name, values in tensors.items()})

@@ -1,0 +1,60 @@
+"""Plug-ins that are broken, or that clash."""
+
+import json
+
+import pytest
+
+from support import tiny
+from vlmesh.common.errors import VlmeshError
+from vlmesh.models import open_model
+
+NAMELESS = """
+from dataclasses import replace
+from vlmesh.models import FAMILIES
+def read(checkpoint, config):
+    return replace(FAMILIES["llama"](checkpoint, config | {"model_type": "llama"}), stored_names={}.__getitem__)
+"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Lays a package out as an installer would. The same folder is a checkpoint of type `novel`."""
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps(tiny.DECODER | {"model_type": "novel"}))
+
+    def install(name, source, model_type="novel"):
+        (tmp_path / f"{name}.py").write_text(source)
+        (info := tmp_path / f"{name}-1.dist-info").mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1\n")
+        (info / "entry_points.txt").write_text(f"[vlmesh.models]\n{model_type} = {name}:read\n")
+
+    return install
+
+
+@pytest.mark.parametrize(
+    ("name", "source", "reason"),
+    [
+        ("needy", "import a_library_that_is_absent", "ModuleNotFoundError"),
+        ("empty_handed", "def read(checkpoint, config): pass", "TypeError: it returned a NoneType"),
+        ("nameless", NAMELESS, "KeyError: 'embedding.weight'"),
+    ],
+    ids=["import", "result", "names"],
+)
+def test_a_broken_plugin_is_named_and_harms_no_other_model(install, tmp_path, tiny_text, name, source, reason):
+    install(name, source)
+    with pytest.raises(VlmeshError, match=f"the plug-in {name}:read of {name} failed: {reason}"):
+        open_model(str(tmp_path))
+    assert open_model(str(tiny_text))[1].decoder.num_layers == 4
+
+
+def test_two_plugins_for_one_type_are_refused(install, tmp_path):
+    install("first", "")
+    install("second", "")
+    with pytest.raises(VlmeshError, match="first:read of first and second:read of second both read"):
+        open_model(str(tmp_path))
+
+
+def test_the_supported_types_include_those_of_plugins(install, tmp_path):
+    install("unrelated", "raise SystemExit", "mine")
+    with pytest.raises(VlmeshError, match=r"'novel' is not supported; these are: .*llama, mine, mistral.*adding-a"):
+        open_model(str(tmp_path))
