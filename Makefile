@@ -10,6 +10,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 
 setup: .venv/installed
 	@scripts/ensure_redis.sh
+	@$(BIN)/python -m compileall -q comps  # where Python may not write its cache, every service would compile anew
 
 .venv/installed: pyproject.toml constraints.txt $(wildcard setup.py comps/*/requirements.txt comps/kernels/src/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlmesh needs Python 3.11 or later: make PYTHON=python3.12")'
