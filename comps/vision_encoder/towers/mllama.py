@@ -1,6 +1,6 @@
 """The tower of Llama-3.2-Vision. Its tiles attend to each other, so an image goes through it in one piece."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from PIL.Image import Image
@@ -45,7 +45,7 @@ class MllamaTower(Tower):
     def __init__(self, checkpoint: Checkpoint, vision: MllamaVision, dtype: torch.dtype, device: torch.device) -> None:
         super().__init__(checkpoint, vision, dtype, device)
         self._processor = MllamaImageProcessorPil.from_dict(preprocessor_config(checkpoint))
-        config = MllamaConfig.from_dict(checkpoint.json("config.json"))
+        config: Any = MllamaConfig.from_dict(checkpoint.json("config.json"))
         sizes = config.vision_config
         self._num_slots: int = sizes.max_num_tiles
         self._grids = [tuple(grid) for grid in sizes.supported_aspect_ratios]

@@ -123,4 +123,5 @@ def _trial_batch(num_rows: int, block_size: int) -> Batch:
         "cos": [],
         "sin": [],
     }
-    return Batch(**{name: np.array(values, np.int32) for name, values in fields.items()})
+    arrays: dict[str, Any] = {name: np.array(values, np.int32) for name, values in fields.items()}
+    return Batch(**arrays)

@@ -59,7 +59,7 @@ class CudaRecorder:
     """Its graphs share their working memory, since they run one at a time and leave nothing in it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+        self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], object]) -> Callable[[], object]:

@@ -45,4 +45,4 @@ def download(tensor: Tensor) -> Array:
 @functools.cache
 def _side_stream(device: torch.device) -> torch.cuda.Stream:
     """Always the same, since torch keeps freed memory apart for each stream."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
