@@ -8,6 +8,8 @@ import transformers
 from PIL import Image
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from vlmesh.verify.meta import follow_meta
+
 from . import tiny
 from .reference import Reference
 
@@ -64,19 +66,6 @@ def checkpoint(folder, cross_layers=(1, 3), num_layers=5, tile=TILE, **tower):
     images = transformers.MllamaImageProcessorPil(size={"height": tile, "width": tile}, **statistics)
     transformers.MllamaProcessor(images, text, chat_template=TEMPLATE).save_pretrained(folder)
     return folder
-
-
-def follow_meta(model):
-    """The tower's intermediate states are the listed layers' inputs, and rows before the first image see none."""
-
-    def skip_blind_rows(layer, arguments, options, output):
-        sees = options["full_text_row_masked_out_mask"]
-        return output if sees is None else torch.where(sees[:, 0].bool(), output, arguments[0])
-
-    tower = model.model.vision_model
-    tower.intermediate_layers_indices = [index - 1 for index in tower.intermediate_layers_indices]
-    for number in model.config.text_config.cross_attention_layers:
-        model.model.language_model.layers[number].register_forward_hook(skip_blind_rows, with_kwargs=True)
 
 
 class MetaReference(Reference):
