@@ -1,6 +1,7 @@
 """What the images hold, and their way to a registry."""
 
 import json
+import platform
 import re
 import subprocess
 
@@ -26,6 +27,7 @@ def test_an_image_holds_only_what_its_component_needs(engine, images, name):
     assert user != 0
     assert "vlmesh" in packages
     assert "docker" not in packages
+    assert "_avx2.abi3.so" in libraries or platform.machine() != "x86_64"
     assert ("torch" in packages) == ("libtorch_cpu.so" in libraries) == (name in HEAVY)
     assert not [library for library in libraries if CUDA_LIBRARY.match(library)]
     assert not [package for package in packages if package.startswith(("nvidia", "cuda", "triton"))]
