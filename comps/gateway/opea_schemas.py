@@ -5,7 +5,8 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from .schemas import Body, ChatBody
+from .body import Body
+from .schemas import ChatBody
 
 DEFAULT_NEW_TOKENS = 512
 

@@ -2,7 +2,7 @@
 
 import io
 
-import pi_heif
+import pi_heif  # type: ignore[import-untyped]
 import PIL
 from PIL import ExifTags, Image, UnidentifiedImageError
 

@@ -2,7 +2,7 @@
 
 import re
 
-import pi_heif
+import pi_heif  # type: ignore[import-untyped]
 
 # Only formats that are decoded within the process: for some others Pillow would start a program such as Ghostscript.
 # AVIF comes before HEIF, which claims the brands that the two share.
