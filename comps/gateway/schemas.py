@@ -4,7 +4,8 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import BeforeValidator, Field, NonNegativeInt, model_validator
 
-from .body import Body, Unsupported
+from .body import Body as Body
+from .body import Unsupported
 from .format_schemas import FormatBody
 from .tool_schemas import Tool, ToolCall, ToolsBody
 

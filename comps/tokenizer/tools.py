@@ -21,7 +21,7 @@ _PROBE_TOOL = {
     },
 }
 _PROBE_CALL = {"id": "a1b2c3d4e", "type": "function", "function": {"name": "probe", "arguments": {"x": 1}}}
-_PROBE_CHAT = [
+_PROBE_CHAT: list[dict[str, Any]] = [
     {"role": "user", "content": "A probing question."},
     {"role": "assistant", "content": "", "tool_calls": [_PROBE_CALL]},
     {"role": "tool", "content": "2", "tool_call_id": _PROBE_CALL["id"]},

@@ -15,13 +15,13 @@ from tokenizers import Tokenizer
 from support import tiny
 from vlmesh.gateway.answer_form import answer_form
 from vlmesh.gateway.errors import ApiError
-from vlmesh.gateway.schemas import ChatBody
+from vlmesh.gateway.schemas import ChatBody, CompletionBody
 from vlmesh.gateway.tool_calls import CallReader, calls_json
 from vlmesh.gateway.upstream import Vocabulary
 from vlmesh.llm_stage.grammar import Grammars
 from vlmesh.models import open_model
 from vlmesh.tokenizer.prompts import Prompts
-from vlmesh.v1.tokenizer_pb2 import RenderRequest
+from vlmesh.v1.tokenizer_pb2 import Part, RenderRequest
 
 END = 1
 TAGS = ["<tool_call>", "</tool_call>"]
@@ -215,6 +215,34 @@ def test_a_model_without_a_format_reads_of_tools_in_plain_words(served):
         '<|im_start|>assistant\n{"name": "x", "arguments": {"x": ["x"]}}\n{"name": "f", "arguments": "x"}<|im_end|>\n'
         "<|im_start|>user\nThe function x returned: x\nThe function f returned: x<|im_end|>\n"
     )
+
+
+@pytest.mark.parametrize("knows_tools", [False, True])
+def test_an_image_keeps_its_place_beside_tools(tiny_vlm, knows_tools):
+    """As in Llama 3.2, the template that knows tools cannot write them beside an image."""
+    source = f"{{% if tools %}}{HERMES}{{% else %}}{tiny.VISION_TEMPLATE}{{% endif %}}" if knows_tools else None
+    prompts, request = Prompts(*open_model(str(tiny_vlm)), source), chat_with_tools("x")
+    request.messages[0].parts.insert(0, Part(image={"num_tiles": 1, "num_tokens": 64}))
+    reply = prompts.render(request)
+    assert [run.length for span in reply.images for run in span.runs] == [64]
+    text = prompts.codec.decode(list(reply.token_ids))
+    assert text.index("<image>") < text.index("You can call these functions")
+    assert ("answer only with <tool_call>" in text) == knows_tools
+
+
+def test_mistral_gets_ids_of_nine_characters(served):
+    prompts = served["mistral"].prompts
+    text = prompts.codec.decode(list(prompts.render(chat_with_tools("call_x")).token_ids))
+    assert re.search(r"tool\ncall_x[0-9a-f]{9}<", text)
+
+
+def test_a_models_stop_strings_end_only_its_free_chat_answers():
+    def stops(kind, **options):
+        body = kind.model_validate({"messages": [{"role": "user", "content": ""}], "prompt": "", "stop": "a"} | options)
+        return asyncio.run(answer_form(body, Vocabulary((b"a",), stop_strings=("|<end>|",)))).stops
+
+    assert stops(ChatBody) == ["a", "|<end>|"]
+    assert stops(CompletionBody) == stops(ChatBody, ignore_eos=True) == stops(ChatBody, guided_regex=".*") == ["a"]
 
 
 def test_a_second_template_for_tools_is_used_only_with_them(tiny_text, tmp_path):
