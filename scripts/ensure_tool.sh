@@ -1,7 +1,7 @@
 #!/bin/sh
-# Sees to the tools of the deployment tests: `ensure_tool.sh helm compose kubernetes`. One that PATH lacks is installed
+# Sees to the tools of tests and benchmarks: `ensure_tool.sh helm compose kubernetes`. One that PATH lacks is installed
 # from conda-forge into .tools/. Either way its programs are then in .tools/bin.
-set -eu
+set -euf
 tools="$(cd "$(dirname "$0")/.." && pwd)/.tools"
 mkdir -p "$tools/bin"
 
@@ -42,7 +42,8 @@ for name; do
     case "$name" in
     helm) ensure helm kubernetes-helm helm ;;
     compose) ensure compose docker-compose docker-compose ;;
+    ollama) ensure ollama "ollama=*=cpu*" ollama ;;
     kubernetes) ensure kubernetes "kubernetes-server etcd" kube-apiserver kube-controller-manager kube-scheduler etcd ;;
-    *) echo "Unknown tool $name; there are helm, compose and kubernetes." >&2; exit 2 ;;
+    *) echo "Unknown tool $name; there are helm, compose, kubernetes and ollama." >&2; exit 2 ;;
     esac
 done

@@ -9,7 +9,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 BIN = ROOT / ".tools" / "bin"
-_TOOLS = {"helm": "helm", "docker-compose": "compose"}  # the rest are of "kubernetes"
+_TOOLS = {"helm": "helm", "docker-compose": "compose", "ollama": "ollama"}  # the rest are of "kubernetes"
 
 
 def find_tool(program):
