@@ -13,7 +13,7 @@ from ..common.logs import configure_logging
 from ..common.settings import Port, Settings
 from ..llm_stage.settings import StageSettings
 from ..models import open_model
-from ..models.family import Vision
+from ..models.family import Model
 from ..vision_encoder.settings import EncoderOptions, EncoderSettings
 from .flags import settings_command, variable
 from .placement import Machine, place
@@ -27,14 +27,14 @@ class PairSettings(EncoderOptions, StageSettings):
     encoder_metrics_port: Port = Field(0, description="The encoder's /metrics, /health and /live; 0 takes a free one.")
 
 
-def share(settings: PairSettings, vision: Vision) -> tuple[dict[str, Any], dict[str, Any]]:
+def share(settings: PairSettings, model: Model) -> tuple[dict[str, Any], dict[str, Any]]:
     """The stage's settings and the encoder's. The stage gets the memory that `vlmesh plan` leaves it."""
     given = settings.model_dump()
     options = JoinSettings(**_only(JoinSettings, given))
     machine = Machine.detect(options)
     if machine.gpus:
         machine = Machine(select_gpus(settings, settings.tensor_parallel_size))
-    (stage,), encoder = place(options, machine, [settings.backend], vision)
+    (stage,), encoder = place(options, machine, [settings.backend], model.vision, model)
     assert encoder is not None
     memory = {"memory": settings.memory} if settings.memory else {}
     ports = {"port": settings.encoder_port, "metrics_port": settings.encoder_metrics_port}
@@ -52,7 +52,7 @@ def run(settings: PairSettings) -> None:
         if model.vision is None:
             raise VlmeshError(f"{settings.model} is a text model, so it needs no encoder; run llm-stage")
         with Supervisor() as supervisor:
-            for role, values in zip(("llm-stage", "vision-encoder"), share(settings, model.vision), strict=True):
+            for role, values in zip(("llm-stage", "vision-encoder"), share(settings, model), strict=True):
                 environment = {**os.environ, **{variable(name): str(value) for name, value in values.items()}}
                 supervisor.start(role, [sys.executable, "-P", "-m", "vlmesh", role], environment)
             supervisor.watch(2 * FAILURE_TIMEOUT_S, give_up_on_errors=True)

@@ -255,7 +255,7 @@ def test_examples_take_exactly_their_gpus_and_split_as_vlmesh_plan_does(
     if "stage-with-encoder" in chart.pods:
         for module in (devices, placement):
             monkeypatch.setattr(module, "gpus_for", lambda device: cards)
-        stage, encoder = stage_with_encoder.share(settings(chart, "stage-with-encoder"), model.vision)
+        stage, encoder = stage_with_encoder.share(settings(chart, "stage-with-encoder"), model)
         assert (stage["gpus"], stage["stage_index"], encoder["gpus"], encoder["port"]) == ("0", 0, "0", 50052)
         stages.insert(0, StageSettings(**stage))
     scheduler = settings(chart, "scheduler")
