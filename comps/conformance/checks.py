@@ -1,0 +1,96 @@
+"""What a check is, and how a list of them runs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from dataclasses import dataclass
+from typing import Generic, Literal, TypeVar
+
+import grpc
+
+from ..common import rpc
+from ..common.errors import one_line
+
+Subject = TypeVar("Subject")
+
+
+class FailedError(Exception):
+    """The component breaks the clause."""
+
+
+class BlockedError(FailedError):
+    """It breaks the clause, and no later check can do without that."""
+
+
+class SkippedError(Exception):
+    """The clause does not apply, or cannot be checked with the flags given."""
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Literal["pass", "fail", "skip"]
+    where: str
+    """The method, message or field of the proto whose comment has the clause; for a gateway, the route."""
+
+    clause: str
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Check(Generic[Subject]):
+    where: str
+    clause: str
+    run: Callable[[Subject], Awaitable[None]]
+    patience: int = 1
+    """In timeouts. A check that is given several, and still runs out of time, blocks the rest."""
+
+
+class Checks(list[Check[Subject]]):
+    def add(self, where: str, clause: str, patience: int = 1) -> Callable[[Callable[[Subject], Awaitable[None]]], None]:
+        return lambda run: self.append(Check(where, clause, run, patience))
+
+    async def run(self, subject: Subject, timeout_s: float) -> AsyncIterator[Result]:
+        """Raises BlockedError after the result that blocks."""
+        for check in self:
+            try:
+                await asyncio.wait_for(check.run(subject), timeout_s * check.patience)
+            except SkippedError as reason:
+                yield Result("skip", check.where, check.clause, str(reason))
+            except Exception as error:  # an answer of the wrong shape can break a check in any way
+                blocks = isinstance(error, BlockedError) or (isinstance(error, TimeoutError) and check.patience > 1)
+                detail = _explain(error, timeout_s * check.patience) + (" (no further check can run)" if blocks else "")
+                yield Result("fail", check.where, check.clause, detail)
+                if blocks:
+                    raise BlockedError from None
+            else:
+                yield Result("pass", check.where, check.clause)
+
+
+def _explain(error: Exception, timeout_s: float) -> str:
+    if isinstance(error, TimeoutError):
+        return f"it did not happen within {timeout_s:g} s"
+    if isinstance(error, grpc.aio.AioRpcError):
+        return one_line(f"the call ended with {error.code().name}: {rpc.describe(error)}")[:400]
+    return one_line(error if isinstance(error, FailedError) else f"{type(error).__name__}: {error}")[:400]
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise FailedError(otherwise)
+
+
+def expect_equal(what: str, got: object, due: object) -> None:
+    expect(got == due, f"{what}: {str(got)[:150]}, where {str(due)[:150]} was due")
+
+
+def skip_unless(condition: object, reason: str) -> None:
+    if not condition:
+        raise SkippedError(reason)
+
+
+async def expect_status(code: grpc.StatusCode, call: Awaitable[object], what: str) -> None:
+    try:
+        await call
+    except grpc.aio.AioRpcError as error:
+        expect(error.code() == code, f"{what} ended with {error.code().name}, not {code.name}")
+        return
+    raise FailedError(f"{what} was accepted")

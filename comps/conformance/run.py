@@ -1,0 +1,98 @@
+"""Puts together the checks of a role, and runs them. Only that role's libraries are imported."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator
+from typing import Any
+
+import httpx
+
+from ..common import rpc
+from ..common.errors import VlmeshError
+from ..common.member import role_name
+from ..common.settings import DEFAULT_MODEL, SCHEDULER_PORT
+from ..v1 import membership_pb2 as pb
+from . import gateway, membership, target
+from .checks import BlockedError, Checks, Result
+from .settings import ConformanceSettings
+from .stand_in import StandIn
+from .target import Target
+
+ROLES = {
+    role_name(role): role
+    for role in (pb.ROLE_GATEWAY, pb.ROLE_TOKENIZER, pb.ROLE_VISION_ENCODER, pb.ROLE_SCHEDULER, pb.ROLE_LLM_STAGE)
+}
+
+Suite = tuple[Checks[Any], object]
+
+
+async def check(role: pb.Role, address: str, settings: ConformanceSettings) -> AsyncIterator[Result]:
+    """The mesh token and TLS must be in use already. It ends early at a failure that later checks cannot get past."""
+    is_stage = role == pb.ROLE_LLM_STAGE
+    listen = settings.listen or (f"127.0.0.1:{SCHEDULER_PORT}" if is_stage else None)
+    if listen and role == pb.ROLE_SCHEDULER:
+        raise VlmeshError("--listen is for members; a scheduler is checked in the mesh that it leads")
+    model, revision = None, ""
+    if name := settings.model or (DEFAULT_MODEL if is_stage else None):
+        from ..models import open_model
+
+        checkpoint, model = await asyncio.to_thread(open_model, name, settings.revision)
+        revision = checkpoint.revision
+        if is_stage and model.decoder.num_layers < 2:
+            raise VlmeshError("a stage is checked as the first and as the last of two, so --model needs two layers")
+    async with contextlib.AsyncExitStack() as stack:
+        channel = await stack.enter_async_context(rpc.open_channel(address))
+        stand_in = StandIn(role, listen, settings.advertise_host) if listen else None
+        subject = Target(role, address, settings, channel, model, revision, stand_in)
+        suites = await _suites(subject, stack)
+        if stand_in:
+            await stand_in.server.start()
+            stack.push_async_callback(stand_in.server.stop, None)
+        await _wait_until_listening(subject)
+        with contextlib.suppress(BlockedError):
+            for checks, argument in suites:
+                async for result in checks.run(argument, settings.timeout):
+                    yield result
+
+
+async def _suites(subject: Target, stack: contextlib.AsyncExitStack) -> list[Suite]:
+    shared: list[Suite] = [(target.CHECKS, subject), (membership.CHECKS, subject)]
+    if subject.role == pb.ROLE_GATEWAY:
+        headers = {"Authorization": f"Bearer {subject.settings.api_key}"} if subject.settings.api_key else {}
+        http = httpx.AsyncClient(base_url=f"http://{subject.address}", headers=headers, timeout=None, trust_env=False)
+        await stack.enter_async_context(http)
+        return [shared[1], (gateway.WITHOUT_A_MESH if subject.stand_in else gateway.CHECKS, http)]
+    if subject.role == pb.ROLE_TOKENIZER:
+        from . import tokenizer
+
+        return [*shared, (tokenizer.CHECKS, tokenizer.Tokenizer(subject))]
+    if subject.role == pb.ROLE_VISION_ENCODER:
+        from . import vision_encoder
+
+        return [*shared, (vision_encoder.CHECKS, vision_encoder.Encoder(subject))]
+    if subject.role == pb.ROLE_SCHEDULER:
+        from . import scheduler
+
+        return [shared[0], (scheduler.CHECKS, scheduler.Scheduler(subject))]
+    from . import first_stage, last_stage, stage_rig
+
+    rig = stage_rig.Rig(subject)
+    return [*shared, (first_stage.CHECKS, rig), (last_stage.CHECKS, rig)]
+
+
+async def _wait_until_listening(subject: Target) -> None:
+    host, _, port = subject.address.rpartition(":")
+    seconds = subject.settings.start_timeout
+    try:
+        async with asyncio.timeout(seconds):
+            while subject.role == pb.ROLE_GATEWAY:
+                with contextlib.suppress(OSError):
+                    (await asyncio.open_connection(host.strip("[]"), int(port)))[1].close()
+                    return
+                await asyncio.sleep(0.2)
+            await subject.channel.channel_ready()
+    except TimeoutError:
+        kind = (
+            "nothing listens" if subject.role == pb.ROLE_GATEWAY else "no gRPC service with these TLS settings answers"
+        )
+        raise VlmeshError(f"{kind} at {subject.address} within --start-timeout {seconds:g}") from None

@@ -1,0 +1,135 @@
+"""vision_encoder.proto."""
+
+import asyncio
+import contextlib
+import io
+import secrets
+from collections.abc import AsyncIterator
+
+import grpc
+from PIL import Image
+
+from ..common import rpc
+from ..common.tensors import Array
+from ..v1 import vision_encoder_pb2 as pb
+from ..v1 import vision_encoder_pb2_grpc
+from ..v1.tensor_pb2 import TensorFrame
+from .checks import Checks, SkippedError, expect, expect_equal, expect_status
+from .frames import expect_same, read_tensor
+from .target import Target
+
+_SIZE = (900, 600)
+
+
+def _picture(kind: str = "PNG", ground: str = "red") -> bytes:
+    """One that no cache knows."""
+    image, file = Image.new("RGB", _SIZE, ground), io.BytesIO()
+    image.paste(Image.frombytes("RGB", (8, 8), secrets.token_bytes(192)).resize((200, 200)))
+    image.save(file, kind)
+    return file.getvalue()
+
+
+class Encoder:
+    def __init__(self, target: Target) -> None:
+        self.target = target
+        self.stub = vision_encoder_pb2_grpc.VisionEncoderStub(target.channel)
+
+    @contextlib.asynccontextmanager
+    async def held(self, image: bytes, detail: pb.Detail = pb.DETAIL_LOW) -> AsyncIterator[pb.PrepareResponse]:
+        call = self.stub.Prepare(pb.PrepareRequest(image=image, detail=detail), metadata=rpc.credentials())
+        try:
+            response = await call.read()
+            expect(isinstance(response, pb.PrepareResponse), "Prepare ended without a response")
+            yield response
+        finally:
+            call.cancel()
+
+    async def prepare(self, image: bytes, detail: pb.Detail = pb.DETAIL_LOW) -> pb.PrepareResponse:
+        async with self.held(image, detail) as response:
+            return response
+
+    async def embed(self, key: str) -> Array:
+        call = self.stub.Embed(pb.EmbedRequest(key=key), metadata=rpc.credentials())
+        tensor = await read_tensor(await call.read(), call.read)
+        expect(not isinstance(await call.read(), TensorFrame), "frames came after the tensor")
+        return tensor
+
+
+CHECKS = Checks[Encoder]()
+
+
+@CHECKS.add("VisionEncoder.Prepare", "it sends one response, with a key, and the call then stays open")
+async def _stays_open(encoder: Encoder) -> None:
+    call = encoder.stub.Prepare(pb.PrepareRequest(image=_picture()), metadata=rpc.credentials())
+    try:
+        expect((await call.read()).key, "the key is empty")
+        more = asyncio.ensure_future(call.read())
+        await asyncio.wait([more], timeout=0.5)
+        expect(more.cancel(), "the call ended, or sent a second response")
+    finally:
+        call.cancel()
+
+
+@CHECKS.add("PrepareRequest.image", "the bytes alone decide the format")
+async def _formats(encoder: Encoder) -> None:
+    png, jpeg = await encoder.prepare(_picture("PNG")), await encoder.prepare(_picture("JPEG"))
+    expect(png.layout == jpeg.layout, "a PNG and a JPEG of one size have different layouts")
+
+
+@CHECKS.add("VisionEncoder.Prepare", "bytes that are no usable image end with INVALID_ARGUMENT")
+async def _refuses(encoder: Encoder) -> None:
+    for what, data in ("no bytes", b""), ("text", b"no picture"), ("the first 40 bytes of a PNG", _picture()[:40]):
+        await expect_status(grpc.StatusCode.INVALID_ARGUMENT, encoder.prepare(data), what)
+
+
+@CHECKS.add("Detail", "LOW is one tile, and AUTO has no more tiles than HIGH")
+async def _details(encoder: Encoder) -> None:
+    image = _picture()
+    low, auto, high = [
+        (await encoder.prepare(image, d)).layout for d in (pb.DETAIL_LOW, pb.DETAIL_AUTO, pb.DETAIL_HIGH)
+    ]
+    expect_equal("the tiles, rows and columns at LOW", (low.num_tiles, low.rows, low.columns), (1, 0, 0))
+    expect(1 <= auto.num_tiles <= high.num_tiles, f"AUTO has {auto.num_tiles} tiles, and HIGH {high.num_tiles}")
+    for layout in (low, auto, high):
+        expect(
+            layout.num_tokens and 0 <= layout.num_tiles - layout.rows * layout.columns <= 1, f"the layout is {layout}"
+        )
+
+
+@CHECKS.add("Detail", "HIGH is the publisher's tiling")
+async def _tiling(encoder: Encoder) -> None:
+    if (vision := encoder.target.model.vision) is None:
+        raise SkippedError("--model takes no images")
+    expect_equal("the layout", (await encoder.prepare(_picture(), pb.DETAIL_HIGH)).layout, vision.layout(*_SIZE, None))
+
+
+@CHECKS.add("PrepareResponse.key", "it is a hash of the content and the preprocessing")
+async def _keys(encoder: Encoder) -> None:
+    image = _picture()
+    first, again, other = [await encoder.prepare(data) for data in (image, image, _picture())]
+    expect(first.key == again.key, "one image got two keys")
+    expect(first.key != other.key, "two images got one key")
+    finer = await encoder.prepare(image, pb.DETAIL_HIGH)
+    expect(finer.layout == first.layout or finer.key != first.key, "two tilings got one key")
+
+
+@CHECKS.add("VisionEncoder.Embed", "it sends one [num_tokens, hidden size] tensor, in frames of at most 512 KiB", 3)
+async def _embeds(encoder: Encoder) -> None:
+    model = encoder.target.known_model
+    for detail in (pb.DETAIL_LOW, pb.DETAIL_AUTO):
+        async with encoder.held(_picture(), detail) as response:
+            shape = (await encoder.embed(response.key)).shape
+        width = model.decoder.hidden_size if model else shape[-1]
+        expect_equal("the shape", shape, (response.layout.num_tokens, width))
+
+
+@CHECKS.add("PrepareResponse.key", "equal keys promise equal embeddings, and another image has others")
+async def _repeats(encoder: Encoder) -> None:
+    async with encoder.held(_picture()) as red, encoder.held(_picture(ground="blue")) as blue:
+        first, other, again = await asyncio.gather(*map(encoder.embed, (red.key, blue.key, red.key)))
+    expect_same(again, first, other, "the embeddings do not follow the image")
+
+
+@CHECKS.add("VisionEncoder.Embed", "a key of which it has neither embeddings nor bytes ends with NOT_FOUND")
+async def _unknown_key(encoder: Encoder) -> None:
+    await expect_status(grpc.StatusCode.NOT_FOUND, encoder.embed(secrets.token_hex(32)), "an unknown key")

@@ -1,0 +1,201 @@
+"""`vlmesh conformance`: our services and the example pass, and components with a fault fail at its clause."""
+
+import contextlib
+import json
+import os
+import subprocess
+import sys
+import textwrap
+
+import pytest
+from google.protobuf import descriptor_pool
+
+from support.mesh import together, vlmesh, wait_for
+from support.tools import ROOT
+from vlmesh.common.network import free_port
+from vlmesh.conformance import first_stage, last_stage, membership, scheduler, target, tokenizer, vision_encoder
+
+EXAMPLE = ROOT / "examples" / "component"
+TOKEN = {"VLMESH_MESH_TOKEN": "between-us"}
+
+
+def check(role, address, *flags, env=None):
+    """The clauses by their outcome, with what the checker said of each."""
+    result = vlmesh("conformance", role, address, "--output", "json", "--start-timeout", 120, *flags, env=env)
+    assert result.stdout, result.stderr
+    outcomes = {"pass": {}, "fail": {}, "skip": {}}
+    for entry in json.loads(result.stdout)["checks"]:
+        outcomes[entry["outcome"]][f"{entry['where']}: {entry['clause']}"] = entry["detail"]
+    assert result.returncode == bool(outcomes["fail"])
+    return outcomes
+
+
+def places(clauses):
+    return sorted(clause.partition(":")[0] for clause in clauses)
+
+
+@contextlib.contextmanager
+def component(code, model, **variables):
+    """Runs Python code as a service. Gives its address, and the flags with which the checker plays its scheduler."""
+    port, listen = free_port(), f"127.0.0.1:{free_port()}"
+    env = TOKEN | {"VLMESH_MODEL": str(model), "VLMESH_PORT": str(port), "VLMESH_SCHEDULER": listen}
+    env |= {f"VLMESH_{name.upper()}": str(value) for name, value in variables.items()}
+    code = f"import sys; sys.path.insert(0, {str(EXAMPLE)!r})\n{textwrap.dedent(code)}"
+    with subprocess.Popen([sys.executable, "-c", code], env=os.environ | env) as process:
+        try:
+            yield f"127.0.0.1:{port}", "--listen", listen, "--model", model
+        finally:
+            process.kill()
+
+
+def ours(role, fault=""):
+    return f"{textwrap.dedent(fault)}\nfrom vlmesh.cli.main import main\nsys.argv[1:] = [{role!r}]\nmain()"
+
+
+def check_component(role, code, model):
+    with component(code, model) as arguments:
+        return check(role, *arguments, env=TOKEN)
+
+
+def test_the_services_of_a_running_mesh_pass(cluster, tiny_vlm):
+    api = cluster.schedule(2, "--failure-timeout 8")
+
+    def check_member(role):
+        outcomes = check(role, api.members(role)[0]["address"], "--model", tiny_vlm)
+        assert not outcomes["fail"] and len(outcomes["pass"]) >= 7
+        assert set(outcomes["skip"].values()) <= {f"it needs {what}" for what in (*TOKEN, "--listen", "VLMESH_API_KEY")}
+
+    check_member("scheduler")
+    together(*(lambda role=role: check_member(role) for role in ("tokenizer", "vision-encoder", "gateway")))
+    api.wait_until_idle()
+    mistaken = vlmesh("conformance", "vision-encoder", api.members("tokenizer")[0]["address"])
+    assert mistaken.returncode == 1
+    assert mistaken.stdout.startswith("FAIL  Role: ") and mistaken.stdout.endswith("0 passed, 1 failed, 0 skipped.\n")
+
+
+def test_a_scheduler_with_faults_fails_at_them(cluster, tiny_vlm):
+    faults = """
+    from vlmesh.scheduler import service
+    careful = service.to_sequence
+
+    def careless(sequence_id, request, *rest):
+        request.ClearField("stop_token_ids")
+        return careful(sequence_id, request, *rest)
+
+    service.to_sequence, service._refusal = careless, lambda status, model: ""
+    """
+    if cluster.scheduler:
+        cluster.stop(cluster.scheduler)
+        cluster.scheduler = None
+    variables = {"port": cluster.scheduler_port, "mesh_token": "", "failure_timeout": 60, "dtype": "float32"}
+    wait_for(lambda: not cluster.api.healthy(), "the old scheduler to be missed")
+    with component(ours("scheduler", faults), tiny_vlm, **variables):
+        wait_for(cluster.api.healthy, "the mesh to serve", timeout=300)
+        outcomes = check("scheduler", f"127.0.0.1:{cluster.scheduler_port}")
+    assert places(outcomes["fail"]) == ["GenerateRequest.stop_token_ids", "Membership.Join"]
+    gateway = check("gateway", cluster.api.url)
+    assert places(gateway["fail"]) == ["GET /health"] and not gateway["pass"]
+
+
+def test_our_stage_passes_and_one_with_faults_fails_at_them(tiny_vlm):
+    faults = """
+    from vlmesh.llm_stage import sampler, service
+    noise, handle = sampler.gumbel_noise, service.Stage._handle
+    sampler.gumbel_noise = lambda seed, index, ids: noise(seed, index + 1, ids)
+
+    async def careless(self, step, *rest):
+        for chunk in step.chunks:
+            chunk.block_ids[:] = [block % 2 if block < 8 else block for block in chunk.block_ids]
+        await handle(self, step, *rest)
+
+    service.Stage._handle = careless
+    """
+    good, bad = together(
+        *(lambda f=fault: check_component("llm-stage", ours("llm-stage", f), tiny_vlm) for fault in ("", faults))
+    )
+    assert not good["fail"] and places(good["skip"]) == ["Step.new_images"]
+    assert {"Sampling", "Chunk.num_past", "Chunk.num_guesses"} <= set(places(bad["fail"]))
+    assert {"Stage.Run", "ImageSlice", "Logprobs", "History"} <= set(places(bad["pass"]))
+
+
+def test_the_example_passes_and_fails_once_it_is_broken(tiny_text):
+    broken = """
+    import chatml_tokenizer as example
+
+    class Broken(example.ChatMl):
+        def text(self, text):
+            return self.raw.encode(text).ids
+
+        def Decode(self, request, context):
+            return example.pb.DecodeResponse(text=self.raw.decode(list(request.token_ids), skip_special_tokens=False))
+
+    example.TokenCheck.intercept_service = lambda self, continuation, details: continuation(details)
+    example.main(Broken)
+    """
+    whole = "import chatml_tokenizer; chatml_tokenizer.main()"
+    good, bad, gateway = together(
+        lambda: check_component("tokenizer", whole, tiny_text),
+        lambda: check_component("tokenizer", broken, tiny_text),
+        lambda: check_component("gateway", ours("gateway"), tiny_text),
+    )
+    assert not good["fail"] and list(good["skip"].values()) == ["the model takes no images"]
+    assert places(bad["fail"]) == ["Membership", "Tokenizer.Decode", "Tokenizer.Render"]
+    assert "became a control token" in str(bad["fail"])
+    assert not gateway["fail"] and places(gateway["pass"]).count("Membership.Join") == 3
+
+
+def test_an_encoder_with_faults_fails_at_them(tiny_vlm):
+    code = """
+    import os, grpc
+    from concurrent.futures import ThreadPoolExecutor
+    from vlmesh.v1 import tensor_pb2, vision_encoder_pb2 as pb, vision_encoder_pb2_grpc as service
+
+    class Careless(service.VisionEncoderServicer):
+        def Prepare(self, request, context):
+            yield pb.PrepareResponse(key="same", layout={"num_tiles": 1, "num_tokens": 4096})
+
+        def Embed(self, request, context):
+            yield tensor_pb2.TensorFrame(header={"dtype": 1, "shape": [4096, 64]}, data=bytes(1 << 20))
+
+    server = grpc.server(ThreadPoolExecutor(4))
+    service.add_VisionEncoderServicer_to_server(Careless(), server)
+    server.add_insecure_port("127.0.0.1:" + os.environ["VLMESH_PORT"])
+    server.start()
+    server.wait_for_termination()
+    """
+    with component(code, tiny_vlm) as (address, *_):
+        said = str(check("vision-encoder", address)["fail"].values())
+    for fault in (
+        "UNIMPLEMENTED",
+        "the call ended,",
+        "no bytes was accepted",
+        "two images got one key",
+        "above 512 KiB",
+    ):
+        assert fault in said
+
+
+def test_every_check_names_a_part_of_the_proto():
+    pool = descriptor_pool.Default()
+    for module in (target, membership, tokenizer, vision_encoder, scheduler, first_stage, last_stage):
+        for entry in module.CHECKS:
+            name, _, part = entry.where.partition(".")
+            file = pool.FindFileContainingSymbol(f"vlmesh.v1.{name}")
+            if part and name in file.services_by_name:
+                assert part in file.services_by_name[name].methods_by_name
+            elif part:
+                assert part in file.message_types_by_name[name].fields_by_name
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["stage", "127.0.0.1:{port}"], "there is no role stage; these are: gateway"),
+        (["tokenizer", "nowhere"], "nowhere is not HOST:PORT"),
+        (["tokenizer", "127.0.0.1:{port}", "--start-timeout", "0.2"], "answers at 127.0.0.1:"),
+    ],
+)
+def test_a_bad_command_line_gets_one_line(arguments, cause):
+    result = vlmesh("conformance", *(word.format(port=free_port()) for word in arguments))
+    assert (result.returncode, result.stdout, result.stderr.count("\n")) == (1, "", 1)
+    assert cause in result.stderr
