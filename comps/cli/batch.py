@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import mimetypes
+import os
 import shutil
 import sys
 import tempfile
@@ -49,11 +50,13 @@ class Tally:
 def run(settings: BatchSettings) -> None:
     if settings.input is None:
         raise VlmeshError("name a JSONL file of requests, or a folder of pictures")
-    path = settings.input.expanduser()
+    path = Path(os.path.expanduser(settings.input))
     output = _output_path(path, settings)
     with _open_input(path, settings, output) as source:
         if not any(source()):
-            raise VlmeshError(f"{path} holds no " + (f"file named {settings.pattern}" if path.is_dir() else "request"))
+            raise VlmeshError(
+                f"{path} holds no " + (f"file named {settings.pattern}" if os.path.isdir(path) else "request")
+            )
         with Results(output) as results:
             answered = {} if settings.overwrite else results.answered()
             tally = _count(source(), answered, output)
@@ -65,9 +68,9 @@ def run(settings: BatchSettings) -> None:
 
 def _output_path(path: Path, settings: BatchSettings) -> Path:
     if settings.output_file is None:
-        name = "batch" if str(path) == "-" else path.resolve().name if path.is_dir() else path.stem
+        name = "batch" if str(path) == "-" else path.resolve().name if os.path.isdir(path) else path.stem
         return Path(name + RESULTS_SUFFIX)
-    output = settings.output_file.expanduser()
+    output = Path(os.path.expanduser(settings.output_file))
     with contextlib.suppress(OSError):
         if output.samefile(path):
             raise VlmeshError(f"--output-file {output} is the input itself")
@@ -76,7 +79,7 @@ def _output_path(path: Path, settings: BatchSettings) -> Path:
 
 @contextlib.contextmanager
 def _open_input(path: Path, settings: BatchSettings, output: Path) -> Iterator[Source]:
-    if path.is_dir():
+    if os.path.isdir(path):
         items = read_folder(path, settings, output)
         yield lambda: items
         return

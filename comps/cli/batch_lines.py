@@ -15,7 +15,7 @@ ROUTES = (CHAT, "/v1/completions", "/v1/embeddings")
 
 # No valid text holds half a surrogate pair, so bad bytes spoil their own line only, and never pass for text.
 _UNDECODABLE = "\udc80"
-codecs.register_error("vlmesh.mark", lambda error: (_UNDECODABLE, error.end))  # type: ignore[attr-defined]
+codecs.register_error("vlmesh.mark", lambda error: (_UNDECODABLE, error.end))
 
 
 def read_lines(file: IO[bytes]) -> Iterator[Item]:

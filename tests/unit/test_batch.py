@@ -171,6 +171,7 @@ def test_other_files_and_other_answers_are_left_alone(server):
     ("options", "cause"),
     [
         ({"source": "nothing"}, "cannot read nothing"),
+        ({"source": "~" + "x" * 300}, "name too long"),
         ({"source": "blank"}, "holds no request"),
         ({"source": "a.jpg"}, "is one picture"),
         ({"source": ".", "pattern": "*.png"}, "holds no file named"),
