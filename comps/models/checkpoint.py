@@ -73,7 +73,9 @@ class Checkpoint:
         return read_ir(self.folder / GRAPH_FILE)
 
     def _has_safetensors(self) -> bool:
-        return any((self.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE))
+        if any((self.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE)):
+            return True
+        return self.on_hub and hub.has_file(self.name, self.revision, SINGLE_FILE)
 
     def shards(self) -> list[str]:
         if self.is_ir:

@@ -44,7 +44,6 @@ class Comparison:
 
         recording = self._recording()
         self.prompt, self.trace = self._read(recording) if recording else self._compute()
-        gc.collect()
 
     def places(self) -> Iterator[Place]:
         """A layer gets the reference's input where the trace has it, so its error is its own."""
@@ -58,8 +57,7 @@ class Comparison:
             carried = parts = layer.run(hidden, self._image)
             if (given := trace.layer_input(number)) is not None:
                 parts = layer.run(given, trace.tensors.get(IMAGE, self._image))
-            del layer
-            gc.collect()
+            del layer  # before the next one loads
             *_, hidden = carried.values()
             yield self._place(f"layer {number}", parts, number)
         # Where the trace ends before the last layer's output, the logits answer for that layer too.
@@ -104,7 +102,9 @@ class Comparison:
         self._check(prompt)
         if picture:
             self._encode(prompt, picture)
-        return prompt, reference.run_transformers(theirs, self._model.decoder, prompt, picture)
+        trace = reference.run_transformers(theirs, self._model.decoder, prompt, picture)
+        gc.collect()  # the model has reference cycles
+        return prompt, trace
 
     def _check(self, prompt: Prompt) -> None:
         spec = self._model.decoder

@@ -45,7 +45,7 @@ def _load(checkpoint: Checkpoint) -> Any:
     options: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
     config = transformers.AutoConfig.from_pretrained(checkpoint.folder, **options)
     sees = hasattr(config, "vision_config")
-    kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    kind: Any = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     options |= {"use_safetensors": True, "dtype": torch.float32, "attn_implementation": ATTENTION}
     model, report = kind.from_pretrained(checkpoint.folder, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):

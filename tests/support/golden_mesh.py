@@ -65,3 +65,12 @@ def golden_error(stages, golden):
     logits = np.concatenate([expected["logits"][0], expected["greedy_logits"][0, 1:]])
     runs = [stages.logits([tokens], chunk_size)[0] for chunk_size in (1, 17)]
     return max(np.abs(row - logits[position]).max() for run in runs for position, row in run.items())
+
+
+def check_text_golden(api, golden, backends):
+    """The mesh has a stage with each of these back ends, in this order."""
+    stages = sorted(api.members("llm-stage"), key=lambda stage: stage["layers"])
+    assert [stage["backend"] for stage in stages] == backends
+    expected = load_file(golden / "expected.safetensors")
+    answer = api.complete(expected["input_ids"][0].tolist(), max_tokens=16)
+    assert token_ids(answer) == expected["greedy_tokens"][0].tolist()

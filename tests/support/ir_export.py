@@ -39,12 +39,14 @@ def intel_python():
     return made_once("intel", _PACKAGES, make) / "bin/python"
 
 
+def export(model, weight_format, folder, *options):
+    command = [intel_python().with_name("optimum-cli"), "export", "openvino", "--model", model, *options]
+    command += ["--task", "text-generation-with-past", "--weight-format", weight_format, folder]
+    subprocess.run(command, check=True, env=os.environ | NO_TELEMETRY)
+    return folder
+
+
 def smollm2_int8():
     """The folder of SmolLM2-135M-Instruct as an int8 IR, with its tokenizer."""
-    options = ["--model", SMOLLM, "--task", "text-generation-with-past", "--weight-format", "int8"]
-
-    def make(folder):
-        command = [intel_python().with_name("optimum-cli"), "export", "openvino", *options, folder]
-        subprocess.run(command, check=True, env=os.environ | NO_TELEMETRY)
-
-    return made_once("smollm2-int8-ov", _PACKAGES + options, make)
+    recipe = [*_PACKAGES, "--model", SMOLLM, "--task", "text-generation-with-past", "--weight-format", "int8"]
+    return made_once("smollm2-int8-ov", recipe, lambda folder: export(SMOLLM, "int8", folder))

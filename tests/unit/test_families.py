@@ -11,9 +11,11 @@ import torch
 from safetensors.numpy import load_file, save_file
 
 from support import stages, tiny
+from support.golden_mesh import GOLDEN
 from support.internvl import GOLDENS
 from support.reference import Reference
 from support.stages import Stages, largest_error
+from vlmesh import kernels
 from vlmesh.common.errors import VlmeshError
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model, tensor_files
@@ -174,3 +176,11 @@ def test_a_large_tensor_is_never_in_memory_twice(tmp_path):
     output = subprocess.check_output([sys.executable, "-c", _MEASURE_READ, tmp_path, EMBEDDING])
     (tmp_path / "model.safetensors").unlink()
     assert float(output) < 1.3
+
+
+@pytest.mark.skipif(bool(kernels.unavailable()), reason="needs the compiled kernels")
+@pytest.mark.parametrize("name", ["codeshell", "openvino-int8-2026"])
+def test_the_native_back_end_stays_close_to_a_golden(name):
+    expected = load_file(GOLDEN / name / "expected.safetensors")
+    (ours,) = Stages(GOLDEN / name, ["native"] * 2, [2, 2], "auto", "int8").logits(expected["input_ids"].tolist(), 7)
+    assert min(np.corrcoef(row, expected["logits"][0, position])[0, 1] for position, row in ours.items()) > 0.99

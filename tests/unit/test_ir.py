@@ -179,6 +179,16 @@ def test_from_the_hub_the_weights_come_only_when_asked_for(tmp_path, monkeypatch
     np.testing.assert_array_equal(ours, load(EXPORTS[0]).read(EMBEDDING))
 
 
+def test_safetensors_beside_an_ir_are_preferred(tiny_text, tmp_path, monkeypatch):
+    both = shutil.copytree(tiny_text, shutil.copytree(EXPORTS[0], tmp_path / "both"), dirs_exist_ok=True)
+    with MockHub() as hub:
+        hub.add("org/both", both)
+        hub.patch(monkeypatch, tmp_path / "cache")
+        for name in (str(both), "org/both"):
+            checkpoint, model = open_model(name)
+            assert (checkpoint.shards(), model.stored_int8) == (["model.safetensors"], False)
+
+
 def test_a_folders_revision_follows_the_weights(folder):
     assert open_model(str(folder))[0].revision == open_model(str(EXPORTS[1]))[0].revision
     shutil.copy(EXPORTS[0] / WEIGHTS_FILE, folder)

@@ -1,0 +1,180 @@
+"""`vlmesh verify` passes sound ports, and mistakes planted in one are refused at the start or located."""
+
+import shutil
+import weakref
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from safetensors.numpy import load_file, save_file
+
+from support import mllama, tiny
+from support.golden_mesh import GOLDEN
+from vlmesh.common.errors import VlmeshError
+from vlmesh.llm_stage.backends import load_backend
+from vlmesh.llm_stage.backends.torch import decoder
+from vlmesh.models import FAMILIES
+from vlmesh.models.spec import EMBEDDING, HEAD
+from vlmesh.verify import comparison, one_layer
+from vlmesh.verify.report import verify
+from vlmesh.verify.settings import VerifySettings
+
+CODESHELL = GOLDEN / "codeshell"
+
+
+@pytest.fixture
+def run(capsys):
+    def run(model, **flags):
+        """The lines of the table, by their first column."""
+        capsys.readouterr()
+        verify(VerifySettings(model=str(model), **flags))
+        return {line[:12].strip(): line[12:].split() for line in capsys.readouterr().out.splitlines()[4:-2]}
+
+    return run
+
+
+@pytest.fixture
+def plant(monkeypatch):
+    def plant(model_type, mistake):
+        family = FAMILIES[model_type]
+        monkeypatch.setitem(FAMILIES, model_type, lambda checkpoint, config: mistake(family(checkpoint, config)))
+
+    return plant
+
+
+def with_spec(**values):
+    return lambda model: replace(model, decoder=replace(model.decoder, **values))
+
+
+def with_names(changes):
+    """Each of our tensors here looks under the names of others."""
+
+    def mistake(model):
+        def names(name):
+            return tuple(stored for other in changes.get(name, [name]) for stored in model.stored_names(other))
+
+        return replace(model, stored_names=names)
+
+    return mistake
+
+
+def compared(table):
+    return [name for name, cells in table.items() if cells[0] != "-"]
+
+
+@pytest.mark.parametrize(
+    ("golden", "backend", "places"),
+    [
+        ("codeshell", "openvino", ["input", "layer 0", "layer 1", "layer 2"]),
+        ("internvl2-internlm2", "torch", ["vision", "input", "layer 0", "layer 1", "layer 2"]),
+        ("openvino-int8-2024", "torch", []),
+    ],
+)
+def test_the_goldens_agree(run, golden, backend, places):
+    assert compared(run(GOLDEN / golden, backend=backend)) == [*places, "head", "end to end"]
+
+
+TEXT_PARTS = ["attention_norm", "q", "k", "v", "q_rope", "k_rope", "attended", "attention", "mlp_norm", "mlp", "output"]
+MODELS = {
+    "qwen3": (lambda folder: tiny.text_model(folder, "qwen3", head_dim=32), {*TEXT_PARTS, "q_norm", "k_norm"}),
+    "idefics3": (tiny.idefics3, set(TEXT_PARTS)),
+    "internvl": (tiny.internvl_hf, set(TEXT_PARTS)),
+    "mllama": (mllama.checkpoint, {*TEXT_PARTS, "q_norm", "k_norm"} - {"q_rope", "k_rope"}),
+}
+
+
+@pytest.mark.parametrize("family", MODELS)
+def test_every_part_is_compared_with_transformers(family, tmp_path):
+    make, parts = MODELS[family]
+    places = dict(comparison.Comparison(VerifySettings(model=str(make(tmp_path)))).places())
+    assert {difference.part for difference in places["layer 1"]} == parts
+    assert [difference.part for difference in places.get("vision", [])] == ["pixels", "image"] * (family != "qwen3")
+    assert [(name, d.part) for name, found in places.items() for d in found if d.exceeds(1e-4)] == []
+
+
+def test_rope_in_adjacent_pairs_is_located(run, tiny_text, monkeypatch):
+    def rotate(x, cos, sin):
+        cos, sin = (table.chunk(2, dim=-1)[0].repeat_interleave(2, dim=-1) for table in (cos, sin))
+        return x * cos + torch.stack([-x[..., 1::2], x[..., ::2]], dim=-1).flatten(-2) * sin
+
+    monkeypatch.setattr(decoder, "_rotate", rotate)
+    with pytest.raises(VlmeshError, match=r"first divergence: layer 0, in q_rope\. Check rope's pairing"):
+        run(tiny_text)
+    with pytest.raises(VlmeshError, match=r"first divergence: layer 0, in attention, since .* rope's pairing"):
+        run(CODESHELL)
+
+
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        (with_spec(num_kv_heads=6), r"c_attn.weight has shape \[160, 96\]; config.json implies \[288, 96\]"),
+        (with_spec(num_heads=12, num_kv_heads=4, head_dim=8), "first divergence: layer 0, in output"),
+        (with_spec(mlp_bias=False), r"unexpected tensor transformer.h.0.mlp.c_fc.bias"),
+        (lambda m: replace(m, stored_names=lambda name: m.stored_names(name)[:1]), "transformer.wte.weight is missing"),
+        (
+            with_names({"layers.2.out.bias": ["layers.1.out.bias", "layers.2.out.bias"]}),
+            "divergence: layer 2, in output",
+        ),
+        (with_names({"norm.bias": ["layers.0.out.bias", "norm.bias"]}), "divergence: from layer 3 to head, in logits"),
+    ],
+    ids=["KV heads", "KV heads of the same size", "biases unloaded", "embedding unloaded", "one bias", "the last bias"],
+)
+def test_a_mistake_in_codeshell_is_caught(run, plant, mistake, message):
+    plant("codeshell", mistake)
+    with pytest.raises(VlmeshError, match=message):
+        run(CODESHELL)
+
+
+def test_a_head_left_unloaded_is_located(run, plant, tiny_text):
+    plant("llama", with_names({HEAD: [EMBEDDING, HEAD]}))
+    with pytest.raises(VlmeshError, match=r"first divergence: head, in logits\. Check the head's name"):
+        run(tiny_text)
+
+
+def test_only_the_layer_with_other_weights_diverges(run, capsys, tiny_text, tmp_path):
+    folder = shutil.copytree(tiny_text, tmp_path / "copy")
+    tiny.edit_tensors(folder, lambda tensors: tensors["model.layers.2.mlp.up_proj.weight"][5].fill_(np.nan))
+    with pytest.raises(VlmeshError, match=r"first divergence: layer 2, in mlp\."):
+        run(folder, reference=str(tiny_text), token_ids="5,6,7")
+    assert [line[:7] for line in capsys.readouterr().out.splitlines() if "DIVERGES" in line] == ["layer 2"]
+
+
+def test_recorded_parts_are_compared(run, tmp_path):
+    tensors = load_file(CODESHELL / "expected.safetensors")
+    save_file(tensors | {"layers.1.k": np.ones((40, 96), np.float32)}, path := tmp_path / "parts.safetensors")
+    with pytest.raises(VlmeshError, match=r"layer 1, in k: its shape is \[40, 32\], and the reference's \[40, 96\]"):
+        run(CODESHELL, reference=str(path))
+
+
+@pytest.mark.parametrize("backend", ["torch", "openvino"])
+def test_one_layer_is_loaded_at_a_time(run, backend, monkeypatch):
+    alive, loads = weakref.WeakSet(), []
+
+    def load(name, config, weights):
+        loads.append((len(config.layers), len(alive)))
+        alive.add(loaded := load_backend(name, config, weights))
+        return loaded
+
+    monkeypatch.setattr(one_layer, "load_backend", load)
+    run(CODESHELL, backend=backend)
+    assert loads == [(1, 0)] * 4
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "message"),
+    [
+        (CODESHELL, {"token_ids": "1,2"}, "transformers cannot run model type 'codeshell'; give --reference"),
+        (GOLDEN / "openvino-int8-2026", {"prompt": "a"}, "transformers cannot run an OpenVINO IR"),
+        (CODESHELL, {"reference": str(CODESHELL / "config.json")}, "cannot read .*config.json as safetensors"),
+        (CODESHELL, {"reference": "absent.safetensors"}, "cannot read absent.safetensors"),
+        (CODESHELL, {"reference": str(CODESHELL / "model.safetensors")}, "has no tensor input_ids"),
+        (CODESHELL, {"reference": str(GOLDEN / "internvl2-internlm2/expected.safetensors")}, "logits has shape"),
+        (CODESHELL, {"reference": str(CODESHELL / "expected.safetensors"), "prompt": "a"}, "their own prompt"),
+        (CODESHELL, {"image": "cat.png"}, "takes no images"),
+        (None, {"token_ids": "1,448"}, "token id 448 is outside"),
+    ],
+)
+def test_bad_input_is_named(run, model, flags, message, tiny_text):
+    with pytest.raises(VlmeshError, match=message):
+        run(model or tiny_text, **flags)
