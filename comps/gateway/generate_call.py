@@ -3,6 +3,7 @@
 import asyncio
 
 from ..common import rpc
+from ..common.versions import NEEDS_VERSION_1, needs_version_1
 from ..v1 import scheduler_pb2 as pb
 from .errors import ApiError
 from .upstream import Upstream, outcome
@@ -11,6 +12,7 @@ from .upstream import Upstream, outcome
 class GenerateCall:
     def __init__(self, upstream: Upstream, request: pb.GenerateRequest) -> None:
         scheduler = upstream.scheduler()
+        self._request = request
         self._feed = upstream.feed
         self._inbox = self._feed.open()  # before the call starts, since tokens can overtake its first response
         self._watcher: asyncio.Task[None] | None = None
@@ -18,7 +20,10 @@ class GenerateCall:
         self._call = scheduler.Generate(request, metadata=rpc.credentials())
 
     async def wait_until_queued(self) -> None:
-        if (await self.read()).fed:
+        queued = await self.read()
+        if queued.version < 1 and needs_version_1(self._request):
+            raise ApiError(400, f"the scheduler is too old for {NEEDS_VERSION_1}")
+        if queued.fed:
             self._watcher = asyncio.create_task(self._watch())
 
     async def read(self) -> pb.GenerateResponse:

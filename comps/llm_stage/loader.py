@@ -8,6 +8,7 @@ import os
 from ..common import host
 from ..common.devices import select_gpus
 from ..common.errors import VlmeshError, one_line
+from ..common.versions import VERSION
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
 from ..models.footprint import Footprint
@@ -21,8 +22,6 @@ from .settings import StageSettings
 from .weights import StageWeights
 
 log = logging.getLogger(__name__)
-
-STEP_VERSION = 1
 
 
 class Loader:
@@ -60,7 +59,7 @@ class Loader:
             num_threads=self._num_threads,
             index=self._settings.stage_index,
             spare=self._settings.spare,
-            step_version=STEP_VERSION,
+            step_version=VERSION,
         )
 
     def failure(self, silence_s: float) -> str:

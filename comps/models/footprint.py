@@ -52,8 +52,8 @@ class Footprint:
         # A step's largest live tensors: the gated MLP's three, and several copies of the hidden states.
         activations = workload.max_step_tokens * (3 * spec.mlp_size // ranks + 6 * spec.hidden_size)
         logits = last * min(workload.max_num_seqs + EXTRA_LOGIT_ROWS, workload.max_step_tokens) * spec.vocab_size
-        # Images' states wait and travel in host memory, and visit a GPU one at a time.
-        states = 2 * (spec.max_image_rows if capacity.on_gpu else workload.max_cross_rows) * spec.hidden_size
+        # One step may bring the states of all images. The host holds them as they wait, come in and go out.
+        states = (1 if capacity.on_gpu else 4) * (workload.max_cross_rows + spec.max_image_rows) * spec.hidden_size
         per_row = own.kv_values_per_token * capacity.bytes_per_kv_value
         working = activations * capacity.bytes_per_activation + 4 * (logits + states)
         working += num_cross_layers * workload.max_cross_rows * per_row

@@ -58,6 +58,7 @@ class Coordinator:
             takes_text=not settings.skip_tokenizer_init,
             sampling_defaults=model.sampling_defaults,
         )
+        self._sampling_defaults = model.sampling_defaults
         self.abilities = Abilities()
         self.snapshot = Snapshot(term)
         self._pipeline: Pipeline | None = None
@@ -238,6 +239,11 @@ class Coordinator:
         room = num_blocks * BLOCK_SIZE
         self.model.max_model_len = min(settings.max_model_len or self._spec.max_positions, room)
         self.abilities = Abilities(statuses[-1].step_version, plan.workload.max_cross_rows)
+        self.model.sampling_defaults.update(self._sampling_defaults)
+        for name in () if self.abilities.step_version else ("repetition_penalty", "min_p", "typical_p"):
+            if name in self._sampling_defaults:
+                log.warning("the last stage is too old for the checkpoint's default %s, so it does not apply", name)
+                del self.model.sampling_defaults[name]
         limits = Limits(
             num_blocks,
             BLOCK_SIZE,

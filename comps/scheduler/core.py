@@ -112,6 +112,8 @@ class Core:
     def schedule(self) -> list[Step | Prefetch | Release]:
         orders: list[Step | Prefetch | Release] = []
         self._admit()
+        if self.pins.outranked:  # the steps that held them may have come back
+            orders += self._update_pins()
         while len(self.in_flight) < self.limits.steps_in_flight and (chunks := self._next_chunks()):
             self.last_step += 1
             self.counters.steps += 1
@@ -119,9 +121,12 @@ class Core:
             self.in_flight.append(Step(self.last_step, chunks, self._ended_ids, new_images, sorted(self.pins.sent)))
             self._ended_ids = []
             orders.append(self.in_flight[-1])
+        return orders + self._update_pins()
+
+    def _update_pins(self) -> list[Prefetch | Release]:
         in_use = (key for step in self.in_flight for c in step.chunks if c.sequence.images for key in c.image_keys)
         needed = (image for sequence in self.running for image in sequence.images if image.end > sequence.num_scheduled)
-        return orders + self.pins.update(in_use, needed)
+        return self.pins.update(in_use, needed)
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.limits.max_num_seqs:

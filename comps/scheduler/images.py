@@ -29,6 +29,9 @@ class ImagePins:
         self._tickets = itertools.count(1)
         self._pinned: dict[str, Prefetch] = {}
         self._ready: set[str] = set()
+        self.outranked: set[str] = set()
+        """Held only for steps in flight. A new step on one would keep it from making way for an older sequence's."""
+
         self.sent: set[str] = set()
         """Those whose states have gone down the pipeline, for cross-attention."""
 
@@ -36,7 +39,7 @@ class ImagePins:
         return len(self._pinned)
 
     def is_ready(self, key: str) -> bool:
-        return key in self._ready
+        return key in self._ready and key not in self.outranked
 
     def settle(self, ticket: int, succeeded: bool) -> str | None:
         """Notes how a prefetch ended. Returns its key, or None if that was settled or released before."""
@@ -63,12 +66,17 @@ class ImagePins:
         """Keeps the images of steps in flight, then as many of `needed` as fit, in that order."""
         wanted = {key: self._pinned[key].image for key in in_flight}
         num_rows = sum(image.num_rows for image in wanted.values())
+        outranked = set(wanted)
         for image in needed:
             if image.key not in wanted:
                 if wanted and num_rows + image.num_rows > self._max_rows:
                     break
                 wanted[image.key] = image
                 num_rows += image.num_rows
+            outranked.discard(image.key)
+        else:
+            outranked.clear()
+        self.outranked = outranked
         orders: list[Prefetch | Release] = []
         for key in [key for key in self._pinned if key not in wanted]:
             del self._pinned[key]

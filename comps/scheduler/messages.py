@@ -47,7 +47,7 @@ def _add_chunk(message: stage_pb2.Step, chunk: Chunk, shift: int) -> None:
         added.history.rules.CopyFrom(sequence.rules)
         added.history.output_ids.extend(sequence.tokens[sequence.num_prompt_tokens :])
         if sequence.rules.repetition_penalty not in (0, 1):
-            added.history.prompt_ids.extend(sequence.tokens[: sequence.num_prompt_tokens])
+            added.history.prompt_ids.extend(set(sequence.tokens[: sequence.num_prompt_tokens]))
     for piece in chunk.images:
         row = piece.position + shift
         message.images.add(key=piece.key, image_row=piece.image_row, step_row=row, num_rows=piece.num_rows)

@@ -14,6 +14,7 @@ from .settings import SchedulerOptions
 WANTED_CONTEXT = 8192
 SHORTEST_CONTEXT = 512
 WANTED_RESIDENT_IMAGES = 8
+_MOST_STATE_BYTES = 3 << 30  # a tensor on the wire has at most 4 GiB
 
 
 class NoRoomError(VlmeshError):
@@ -28,6 +29,9 @@ def plan_layers(
     Until one fits, the images held for cross-attention are halved and then the context, unless they are given.
     """
     num_images = options.max_resident_images or WANTED_RESIDENT_IMAGES
+    if num_images * spec.max_image_rows * spec.hidden_size * 4 > _MOST_STATE_BYTES:
+        most = _MOST_STATE_BYTES // (spec.max_image_rows * spec.hidden_size * 4)
+        raise VlmeshError(f"--max-resident-images may be {most} at most, since one step may carry them all")
     context = options.max_model_len or min(spec.max_positions, WANTED_CONTEXT)
     while True:
         workload = Workload(
@@ -76,7 +80,26 @@ def split_layers(spec: DecoderSpec, stages: Sequence[Capacity], workload: Worklo
 
     for _ in range(spec.num_layers - len(stages)):
         counts[min(range(len(stages)), key=burden)] += 1
-    return ranges_of(counts)
+    balanced = ranges_of(counts)
+    if spec.cross_layers and not _all_fit(spec, stages, workload, balanced):
+        packed = _pack(spec, stages, workload)
+        return packed if _all_fit(spec, stages, workload, packed) else balanced
+    return balanced
+
+
+def _all_fit(spec: DecoderSpec, stages: Sequence[Capacity], workload: Workload, layers: list[range]) -> bool:
+    return all(Footprint.of_layers(spec, c, workload, r).fits for c, r in zip(stages, layers, strict=True))
+
+
+def _pack(spec: DecoderSpec, stages: Sequence[Capacity], workload: Workload) -> list[range]:
+    """Fills each stage in turn. Cross-attention layers need less memory than the rest, so the cuts matter."""
+    layers, start = [], 0
+    for index, capacity in enumerate(stages[:-1]):
+        ends = range(spec.num_layers - (len(stages) - 1 - index), start, -1)
+        end = next((e for e in ends if Footprint.of_layers(spec, capacity, workload, range(start, e)).fits), start + 1)
+        layers.append(range(start, end))
+        start = end
+    return [*layers, range(start, spec.num_layers)]
 
 
 def max_pool_blocks(spec: DecoderSpec, options: SchedulerOptions) -> int:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..common.errors import BadInputError
+from ..common.versions import NEEDS_VERSION_1, VERSION, changes_logits, needs_version_1
 from ..v1 import sequence_pb2 as pb
 from ..v1.membership_pb2 import Model
 from ..v1.scheduler_pb2 import GenerateRequest
@@ -21,7 +22,7 @@ _POOLINGS: dict[int, Literal["mean", "last"]] = {pb.POOLING_MEAN: "mean", pb.POO
 class Abilities:
     """Of the present pipeline."""
 
-    step_version: int = 1
+    step_version: int = VERSION
     """The last stage's."""
 
     max_cross_rows: int = 0
@@ -45,7 +46,9 @@ def to_sequence(sequence_id: int, request: GenerateRequest, model: Model, can: A
     if (largest := max([*texts, *request.rules.logit_bias], default=0)) >= model.vocab_size:
         raise BadInputError(f"token id {largest} is outside the vocabulary of {model.vocab_size}")
     _check_sampling(request.sampling, request.rules)
-    sequence = Sequence(
+    if can.step_version < 1 and needs_version_1(request):
+        raise BadInputError(f"the last stage is too old for {NEEDS_VERSION_1}")
+    return Sequence(
         sequence_id,
         tokens,
         num_prompt,
@@ -54,13 +57,10 @@ def to_sequence(sequence_id: int, request: GenerateRequest, model: Model, can: A
         images,
         request.sampling,
         request.isolated,
-        rules=request.rules if _has_rules(request.rules) else None,
+        rules=request.rules if changes_logits(request.rules) else None,
         scores_prompt=request.prompt_logprobs,
         pooling=_POOLINGS.get(request.pooling),
     )
-    if can.step_version < 1 and _needs_version_1(sequence):
-        raise BadInputError("the last stage is too old for logprobs, penalties, grammars, min_p, typical_p or pooling")
-    return sequence
 
 
 def _max_tokens(request: GenerateRequest, model: Model) -> int:
@@ -90,17 +90,6 @@ def _check_sampling(sampling: pb.Sampling, rules: pb.Rules) -> None:
     added = (rules.frequency_penalty, rules.presence_penalty, *rules.logit_bias.values())
     if not (all(abs(value) <= 1e9 for value in added) and 0 <= rules.repetition_penalty < math.inf):
         raise BadInputError("penalties and biases must be finite, and repetition_penalty at least 0")
-
-
-def _has_rules(rules: pb.Rules) -> bool:
-    penalises = rules.frequency_penalty or rules.presence_penalty or rules.repetition_penalty not in (0, 1)
-    return bool(penalises or rules.logit_bias or rules.grammar)
-
-
-def _needs_version_1(sequence: Sequence) -> bool:
-    sampling = sequence.sampling
-    new_sampling = sampling.min_p or 0 < sampling.typical_p < 1 or sampling.HasField("top_logprobs")
-    return bool(new_sampling or sequence.rules or sequence.scores_prompt or sequence.pooling)
 
 
 def _images(request: GenerateRequest) -> tuple[Image, ...]:

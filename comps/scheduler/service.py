@@ -15,6 +15,7 @@ from ..common import rpc
 from ..common.load_metrics import load_metrics
 from ..common.service import Endpoint, drain_on_sigterm
 from ..common.tasks import run_together
+from ..common.versions import VERSION
 from ..models import open_model
 from ..v1 import membership_pb2 as pb
 from ..v1 import membership_pb2_grpc, scheduler_pb2, scheduler_pb2_grpc
@@ -54,7 +55,8 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer):
         gateway = coordinator.gateway(request.feed.incarnation)
         outbox = pipeline.submit(sequence, gateway, request.feed.tag)
         try:
-            await context.write(scheduler_pb2.GenerateResponse(index=len(request.output_ids), fed=bool(gateway)))
+            queued = scheduler_pb2.GenerateResponse(index=len(request.output_ids), fed=bool(gateway), version=VERSION)
+            await context.write(queued)
             while True:
                 response = await outbox.get()
                 if isinstance(response, Failure):

@@ -118,3 +118,21 @@ def test_an_answer_that_has_begun_goes_ahead_in_the_queue():
     fresh, resumed = add(core, [1]), Sequence(1, [1, 2, 3], 1, 10)
     core.add(resumed)
     assert list(core.waiting) == [resumed, fresh]
+
+
+def test_newcomers_about_a_held_image_do_not_keep_an_older_sequence_from_its_own():
+    core = make_core(max_image_rows=5)
+
+    def about(key):
+        return add(core, [9, 1], [Image(key, "encoder", (range(1),), cross_rows=5, seen_from=range(99))], max_tokens=4)
+
+    about("busy")
+    older = about("other")
+    for _ in range(20):
+        for order in core.schedule():
+            if isinstance(order, Prefetch):
+                core.image_fetched(1, order.ticket)
+        about("busy")
+        if core.in_flight:
+            finish(core, core.in_flight[0])
+    assert older.num_output_tokens == 4

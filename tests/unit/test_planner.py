@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import pytest
@@ -81,3 +82,14 @@ def test_lanes_are_stages_with_cores_of_their_own():
     assert count_lanes([stage("a", range(64), 4)] * 3) == 3
     assert count_lanes([stage("a", [0, 1], 2), stage("a", [0, 1], 2), stage("b", [0, 1], 2)]) == 2
     assert count_lanes([StageStatus(host_id="a", capacity={"on_gpu": True})] * 3) == 3
+
+
+def test_cuts_between_cross_layers_are_found_whenever_some_fit():
+    decoder = dataclasses.replace(spec(12, 1000), cross_layers=(0, 1, 2, 3), max_image_rows=8)
+    workload = Workload(max_step_tokens=16, max_num_seqs=1, context=1 << 15, max_cross_rows=8)
+
+    def need(layers):
+        return max(Footprint.of_layers(decoder, capacity(), workload, own).needed_bytes for own in layers)
+
+    least = min(need([range(a), range(a, b), range(b, 12)]) for a, b in itertools.combinations(range(1, 12), 2))
+    assert need(split_layers(decoder, [capacity(least)] * 3, workload)) == least

@@ -1,0 +1,55 @@
+import pytest
+
+from vlmesh.common.errors import BadInputError
+from vlmesh.scheduler.requests import Abilities, to_sequence
+from vlmesh.v1.membership_pb2 import Model
+from vlmesh.v1.scheduler_pb2 import GenerateRequest
+
+MODEL = Model(max_model_len=8, vocab_size=10)
+
+
+def sequence(can=None, **fields):
+    return to_sequence(1, GenerateRequest(**{"prompt_ids": [1, 2], "max_tokens": 1} | fields), MODEL, can)
+
+
+def spans(*starts):
+    return [{"key": str(n), "encoder": "e", "runs": [{"start": n, "length": 1}], "num_rows": 4} for n in starts]
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"sampling": {"min_p": 0.1}},
+        {"sampling": {"typical_p": 0.5}},
+        {"sampling": {"top_logprobs": 0}},
+        {"rules": {"presence_penalty": 1}},
+        {"prompt_logprobs": True},
+        {"pooling": "POOLING_MEAN", "max_tokens": 0},
+    ],
+)
+def test_what_an_old_stage_would_ignore_is_refused(fields):
+    assert sequence(**fields).tokens == [1, 2]
+    with pytest.raises(BadInputError, match="too old"):
+        sequence(Abilities(step_version=0), **fields)
+
+
+def test_settings_that_change_nothing_need_no_new_stage():
+    assert sequence(Abilities(step_version=0), sampling={"typical_p": 1}, rules={"repetition_penalty": 1}).rules is None
+
+
+def test_a_prompt_that_is_only_read_may_fill_the_context():
+    assert sequence(prompt_ids=[1] * 8, max_tokens=0, prompt_logprobs=True).max_tokens == 0
+    with pytest.raises(BadInputError, match="exceed the context"):
+        sequence(prompt_ids=[1] * 9, max_tokens=0, prompt_logprobs=True)
+    with pytest.raises(BadInputError, match="no token"):
+        sequence(max_tokens=0)
+
+
+def test_adjacent_images_must_fit_together():
+    can, prompt = Abilities(max_cross_rows=7), [10, 10, 1, 10]
+    with pytest.raises(BadInputError, match="2 images in a row need 8"):
+        sequence(can, prompt_ids=prompt, images=spans(0, 1, 3))
+    first, second = sequence(can, prompt_ids=prompt[1:], images=spans(0, 2)).images
+    assert (first.seen_from, second.seen_from.start) == (range(2), 2)
+    with pytest.raises(BadInputError, match="token id 10"):
+        sequence(can, prompt_ids=prompt, images=spans(0, 3))
