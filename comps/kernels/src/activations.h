@@ -21,8 +21,9 @@ typedef struct {
 // `to` may be `from`.
 void normalize(float *to, const float *from, int width, Norm norm, float epsilon);
 
-void round_rows(Pool *pool, Rounded *to, const float *from, int num_rows, int width);
+// Rounds one group of each row, of which the first `num_columns` columns exist.
+void round_group(Rounded *to, const float *from, size_t stride, int num_rows, int num_columns);
 
-// Row i is row picks[i] of `from`, or without `picks` row i.
-void normalize_and_round_rows(Pool *pool, Rounded *to, const float *from, const int32_t *picks, int num_rows,
-                              int width, Norm norm, float epsilon);
+// Row i is row picks[i] of `from`, or without `picks` row i. A norm that has weights is applied first.
+void round_rows(Pool *pool, Rounded *to, const float *from, const int32_t *picks, int num_rows, int width, Norm norm,
+                float epsilon);

@@ -5,8 +5,8 @@
 
 struct Scratch {
     Piece pieces[MAX_ROWS];
-    Rounded *rounded;
-    float *wide;  // a layer's queries, keys and values, then the result of attention, then the MLP's activations
+    Rounded *rounded, *inner;  // the latter for the MLP's activations
+    float *heads;              // a layer's queries, keys and values, and then the result of attention
     float *queries, *per_thread, *shared;
 };
 
@@ -18,22 +18,25 @@ Scratch *scratch_new(const Pool *pool, const Decoder *decoder) {
     Scratch *scratch = malloc(sizeof *scratch);
     if (!scratch) return NULL;
     const Layer *layer = decoder->layers;
-    int widest = layer->qkv.num_outputs > layer->up.num_outputs ? layer->qkv.num_outputs : layer->up.num_outputs;
-    if (decoder->hidden_size > widest) widest = decoder->hidden_size;
+    int widest = layer->out.num_inputs > decoder->hidden_size ? layer->out.num_inputs : decoder->hidden_size;
     size_t per_thread = attention_thread_floats(decoder->num_heads / decoder->num_kv_heads, decoder->head_dim);
     scratch->rounded = allocate((size_t)MAX_ROWS * divide_up(widest, GROUP), sizeof(Rounded));
-    scratch->wide = allocate((size_t)MAX_ROWS * widest, sizeof(float));
+    scratch->inner = allocate((size_t)MAX_ROWS * num_groups(&layer->down), sizeof(Rounded));
+    scratch->heads = allocate((size_t)MAX_ROWS * layer->qkv.num_outputs, sizeof(float));
     scratch->queries = allocate((size_t)MAX_ROWS * layer->out.num_inputs, sizeof(float));
     scratch->per_thread = allocate(pool_size(pool) * per_thread, sizeof(float));
     scratch->shared = allocate(MAX_SHARED_FLOATS, sizeof(float));
-    if (scratch->rounded && scratch->wide && scratch->queries && scratch->per_thread && scratch->shared) return scratch;
+    if (scratch->rounded && scratch->inner && scratch->heads && scratch->queries && scratch->per_thread &&
+        scratch->shared)
+        return scratch;
     scratch_free(scratch);
     return NULL;
 }
 
 void scratch_free(Scratch *scratch) {
     free(scratch->rounded);
-    free(scratch->wide);
+    free(scratch->inner);
+    free(scratch->heads);
     free(scratch->queries);
     free(scratch->per_thread);
     free(scratch->shared);
@@ -74,14 +77,14 @@ static int cut_pieces(Piece *pieces, const Step *step, int first_row, int num_ro
 static void run_layers(Pool *pool, const Decoder *decoder, Scratch *scratch, const Step *step, int first_row, int rows) {
     int width = decoder->hidden_size, dim = decoder->head_dim;
     size_t layer_stride = (size_t)decoder->num_kv_heads * page_values(dim);
-    float *hidden = step->hidden + (size_t)first_row * width, *wide = scratch->wide;
+    float *hidden = step->hidden + (size_t)first_row * width, *heads = scratch->heads;
     Rounded *rounded = scratch->rounded;
     Attention attention = {
         .num_heads = decoder->num_heads, .num_kv_heads = decoder->num_kv_heads, .head_dim = dim,
         .block_stride = decoder->num_layers * layer_stride, .epsilon = decoder->epsilon,
         .pieces = scratch->pieces, .num_pieces = cut_pieces(scratch->pieces, step, first_row, rows), .num_rows = rows,
         .cos = step->cos + (size_t)first_row * dim, .sin = step->sin + (size_t)first_row * dim,
-        .projected = wide, .attended = wide,
+        .projected = heads, .attended = heads,
         .queries = scratch->queries, .thread_scratch = scratch->per_thread, .shared_scratch = scratch->shared,
     };
     for (int i = 0; i < decoder->num_layers; i++) {
@@ -90,17 +93,17 @@ static void run_layers(Pool *pool, const Decoder *decoder, Scratch *scratch, con
         attention.query_norm = layer->query_norm;
         attention.key_norm = layer->key_norm;
 
-        normalize_and_round_rows(pool, rounded, hidden, NULL, rows, width, layer->attention_norm, decoder->epsilon);
-        multiply(pool, wide, rounded, rows, &layer->qkv, STORE, &layer->out);
+        round_rows(pool, rounded, hidden, NULL, rows, width, layer->attention_norm, decoder->epsilon);
+        multiply(pool, heads, rounded, rows, &layer->qkv, STORE, &layer->out);
         fill_cache(pool, &attention);
         attend(pool, &attention);
-        round_rows(pool, rounded, wide, rows, layer->out.num_inputs);
+        round_rows(pool, rounded, heads, NULL, rows, layer->out.num_inputs, (Norm){0}, 0);
         multiply(pool, hidden, rounded, rows, &layer->out, ADD, &layer->up);
 
-        normalize_and_round_rows(pool, rounded, hidden, NULL, rows, width, layer->mlp_norm, decoder->epsilon);
-        multiply(pool, wide, rounded, rows, &layer->up, decoder->activation, &layer->down);
-        round_rows(pool, rounded, wide, rows, layer->down.num_inputs);
-        multiply(pool, hidden, rounded, rows, &layer->down, ADD, i + 1 < decoder->num_layers ? &layer[1].qkv : NULL);
+        round_rows(pool, rounded, hidden, NULL, rows, width, layer->mlp_norm, decoder->epsilon);
+        multiply_and_round(pool, scratch->inner, rounded, rows, &layer->up, decoder->activation, &layer->down);
+        const Matrix *following = i + 1 < decoder->num_layers ? &layer[1].qkv : NULL;
+        multiply(pool, hidden, scratch->inner, rows, &layer->down, ADD, following);
     }
 }
 
@@ -108,8 +111,8 @@ static void run_head(Pool *pool, const Decoder *decoder, Scratch *scratch, const
     size_t width = decoder->hidden_size, vocabulary = decoder->head.num_outputs;
     for (int row = 0, count; row < step->num_logit_rows; row += count) {
         count = even_part(step->num_logit_rows - row, MAX_ROWS);
-        normalize_and_round_rows(pool, scratch->rounded, step->hidden, step->logit_rows + row, count, width,
-                                 decoder->final_norm, decoder->epsilon);
+        round_rows(pool, scratch->rounded, step->hidden, step->logit_rows + row, count, width, decoder->final_norm,
+                   decoder->epsilon);
         multiply(pool, step->logits + row * vocabulary, scratch->rounded, count, &decoder->head, STORE, NULL);
     }
     for (int i = 0; i < step->num_state_rows; i++)

@@ -1,7 +1,6 @@
 // Rounds weights and lays them out as matrix.h describes.
 #include "matrix.h"
 
-#include <math.h>
 #include <string.h>
 
 #define ROWS_PER_TASK PANEL
@@ -31,13 +30,17 @@ static void read_group(Floats x[GROUP_VECTORS], const Packing *job, int row, int
         for (int i = 0; i < GROUP; i++) wide[i] = (uint32_t)narrow[i] << 16;
         memcpy(x, wide, sizeof wide);
     }
-    rotate(x);
+    rotate(x, x);
 }
 
-static void pack_bytes(uint8_t *group, int slot, const Floats x[GROUP_VECTORS]) {
+static void store_group(uint32_t quads[GROUP / 4], const Floats x[GROUP_VECTORS]) {
+    for (int i = 0; i < GROUP_VECTORS; i += 4) store_ints(quads + i * LANES / 4, to_nearest_bytes(x + i));
+}
+
+static void pack_bytes(uint32_t *word, size_t stride, const Floats x[GROUP_VECTORS]) {
     uint32_t quads[GROUP / 4];
-    for (int i = 0; i < GROUP_VECTORS; i++) store_bytes(quads + i * LANES / 4, to_nearest_ints(x[i]));
-    for (int i = 0; i < GROUP / 4; i++) ((uint32_t *)group)[i * PANEL + slot] = quads[i] ^ 0x80808080;
+    store_group(quads, x);
+    for (int i = 0; i < GROUP / 4; i++) word[i * stride] = quads[i] ^ 0x80808080;
 }
 
 // The level nearest to each magnitude, or else its index.
@@ -67,37 +70,37 @@ static float best_factor(const Floats x[GROUP_VECTORS]) {
     return best;
 }
 
-static void pack_nibbles(uint8_t *group, int slot, const Floats x[GROUP_VECTORS]) {
+static void pack_nibbles(uint32_t *word, size_t stride, const Floats x[GROUP_VECTORS]) {
     float factor = best_factor(x);
-    uint32_t quads[GROUP / 4];
+    Floats indices[GROUP_VECTORS];
     for (int i = 0; i < GROUP_VECTORS; i++) {
         Floats index = nearest_level(magnitude(x[i]) * (factor ? 1 / factor : 0), 1);
-        store_bytes(quads + i * LANES / 4, to_nearest_ints(where_less(x[i], splat(0), index + 8.0f, index)));
+        indices[i] = where_less(x[i], splat(0), index + 8.0f, index);
     }
-    for (int i = 0; i < GROUP / 8; i++) ((uint32_t *)group)[i * PANEL + slot] = quads[2 * i] | quads[2 * i + 1] << 4;
-    uint16_t halves[LANES];
-    store_halves(halves, splat(factor));
-    memcpy(group + PANEL * GROUP / 2 + slot * sizeof *halves, halves, sizeof *halves);
+    uint32_t quads[GROUP / 4];
+    store_group(quads, indices);
+    for (int i = 0; i < GROUP / 8; i++) word[i * stride] = quads[2 * i] | quads[2 * i + 1] << 4;
+    memcpy(word + FACTOR_PLANE * stride, &factor, sizeof factor);
 }
 
 static void pack_row(const Packing *job, int row) {
     const Matrix *matrix = job->matrix;
     int output = (job->first + row) % matrix->num_outputs, half = (job->first + row) / matrix->num_outputs;
-    int slot = output % panel_outputs(matrix) + half * LANES;
-    PanelHead *head = (PanelHead *)panel_at(matrix, output / panel_outputs(matrix));
+    int panel = output / panel_outputs(matrix), slot = output % panel_outputs(matrix) + half * LANES;
+    PanelHead *head = head_at(matrix, panel);
     Floats x[GROUP_VECTORS];
     float peak = 1e-30f;
     for (int group = 0; group < num_groups(matrix); group++) {
         read_group(x, job, row, group);
-        peak = fmaxf(peak, largest_magnitude(x));
+        if (largest_magnitude(x) > peak) peak = largest_magnitude(x);
     }
     head->scales[slot] = peak / 127;
     head->biases[slot] = job->biases ? job->biases[row] : 0;
     for (int group = 0; group < num_groups(matrix); group++) {
         read_group(x, job, row, group);
         for (int i = 0; i < GROUP_VECTORS; i++) x[i] *= 127 / peak;
-        uint8_t *to = (uint8_t *)(head + 1) + group * group_bytes(matrix->bits);
-        (matrix->bits == 8 ? pack_bytes : pack_nibbles)(to, slot, x);
+        uint32_t *word = (uint32_t *)cells_at(matrix, panel) + group * PANEL + slot;
+        (matrix->bits == 8 ? pack_bytes : pack_nibbles)(word, plane_bytes(matrix) / sizeof *word, x);
     }
 }
 
@@ -107,7 +110,9 @@ static void pack_rows(const void *argument, int index, int next, int thread) {
         pack_row(job, row);
 }
 
-size_t matrix_bytes(const Matrix *matrix) { return num_panels(matrix) * panel_bytes(matrix); }
+size_t matrix_bytes(const Matrix *matrix) {
+    return num_planes(matrix) * plane_bytes(matrix) + num_panels(matrix) * sizeof(PanelHead);
+}
 
 void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,
                  const float *biases) {

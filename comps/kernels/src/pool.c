@@ -119,8 +119,8 @@ int pool_share_start(const Pool *pool, int thread, int num_tasks) {
     return (int64_t)num_tasks * thread / pool->num_threads;
 }
 
-void pool_run_if(int worth_sharing, Pool *pool, Task *task, const void *job, int num_tasks) {
-    if (!worth_sharing || num_tasks < 2 || pool->num_threads == 1) {
+void pool_run(Pool *pool, Task *task, const void *job, int num_tasks) {
+    if (num_tasks < 2 || pool->num_threads == 1) {
         for (int i = 0; i < num_tasks; i++) task(job, i, i + 1 < num_tasks ? i + 1 : -1, 0);
         return;
     }
@@ -137,7 +137,5 @@ void pool_run_if(int worth_sharing, Pool *pool, Task *task, const void *job, int
     work(pool, 0);
     for (uint32_t left; (left = pool->num_unfinished.value);) await_change(pool, &pool->num_unfinished, left);
 }
-
-void pool_run(Pool *pool, Task *task, const void *job, int num_tasks) { pool_run_if(true, pool, task, job, num_tasks); }
 
 void pool_rest(Pool *pool) { pool->busy = false; }

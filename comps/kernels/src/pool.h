@@ -15,9 +15,6 @@ int pool_size(const Pool *pool);
 // Returns when all tasks are done. The workers then spin for a moment, in wait for the next job.
 void pool_run(Pool *pool, Task *task, const void *job, int num_tasks);
 
-// The same on the calling thread alone, unless the job is `worth_sharing`.
-void pool_run_if(int worth_sharing, Pool *pool, Task *task, const void *job, int num_tasks);
-
 // Sends the workers to sleep at once. Every exported function that runs a job ends with it.
 void pool_rest(Pool *pool);
 

@@ -1,4 +1,4 @@
-// A task is one panel times all rows, a tile of rows at a time. Every result comes from the same operations in the
+// A panel is multiplied by all rows, a tile of rows at a time. Every result comes from the same operations in the
 // same order, whatever tile it is in.
 #include "product.h"
 
@@ -9,7 +9,8 @@
 
 typedef struct {
     const Pool *pool;
-    float *to;
+    void *to;  // floats, or rounded rows
+    int panels_per_task;
     const Rounded *rows;
     int num_rows;
     const Matrix *matrix;
@@ -17,29 +18,39 @@ typedef struct {
     const Matrix *following;
 } Product;
 
-// The next panel is fetched a few lines for each group of each tile, so that reading and arithmetic overlap.
 typedef struct {
-    const uint8_t *next, *end;
-    int bytes_per_group;
-} Lookahead;
+    const uint8_t *cells;
+    const PanelHead *head;
+    size_t plane_bytes;
+    int num_planes;
+} Panel;
 
-INLINE Ints weights_at(const uint8_t *group, int quad, int half, int bits) {
-    if (bits == 8) return load_ints(group + (quad * PANEL + half * LANES) * 4);
-    return look_up_nibbles(repeat_table(LEVELS), load_ints(group + (quad / 2 * PANEL + half * LANES) * 4), quad % 2);
-}
+typedef struct {
+    Panel panel;
+    Panel coming;  // some planes of the next panel; each tile fetches its share, so that reading and arithmetic overlap
+    const Rounded *rows;
+    int num_groups, group_stride;
+} Tile;
 
-INLINE void multiply_tile(Floats results[][2], const Product *job, const uint8_t *group, const Rounded *rows,
-                          Lookahead *ahead, const int height, const int bits) {
+INLINE void multiply_tile(Floats results[][2], const Tile *tile, const int height, const int bits) {
     Floats totals[TILE_ROWS][2];
     UNROLLED for (int r = 0; r < height; r++) totals[r][0] = totals[r][1] = splat(0);
-    const uint8_t *fetched = ahead->next;
-    for (int left = num_groups(job->matrix); left; left--, group += group_bytes(bits), rows += job->num_rows) {
-        const uint8_t *goal = fetched + ahead->bytes_per_group;
-        for (goal = goal < ahead->end ? goal : ahead->end; fetched < goal; fetched += CACHE_LINE) prefetch(fetched);
+    const Rounded *rows = tile->rows;
+    for (int group = 0; group < tile->num_groups; group++, rows += tile->group_stride) {
+        for (int plane = 0; plane < tile->coming.num_planes; plane++) {
+            const uint8_t *cell = tile->coming.cells + plane * tile->coming.plane_bytes + group * CELL_BYTES;
+            UNROLLED for (int line = 0; line < CELL_BYTES; line += CACHE_LINE) prefetch(cell + line);
+        }
         Ints sums[TILE_ROWS][2];
         UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = splat_int(rows[r].offset);
+        const uint8_t *cell = tile->panel.cells + group * CELL_BYTES;
         UNROLLED for (int quad = 0; quad < GROUP / 4; quad++) {
-            Ints first = weights_at(group, quad, 0, bits), second = weights_at(group, quad, 1, bits);
+            Ints first = load_ints(cell), second = load_ints(cell + sizeof first);
+            if (bits == 4) {
+                first = look_up_nibbles(repeat_table(LEVELS), first, quad % 2);
+                second = look_up_nibbles(repeat_table(LEVELS), second, quad % 2);
+            }
+            if (bits == 8 || quad % 2) cell += tile->panel.plane_bytes;
             UNROLLED for (int r = 0; r < height; r++) {
                 int32_t values;
                 memcpy(&values, rows[r].values + 4 * quad, 4);
@@ -50,22 +61,24 @@ INLINE void multiply_tile(Floats results[][2], const Product *job, const uint8_t
         UNROLLED for (int r = 0; r < height; r++) {
             UNROLLED for (int half = 0; half < 2; half++) {
                 Floats scale = splat(rows[r].scale);
-                if (bits == 4) scale *= load_halves(group + PANEL * GROUP / 2 + half * LANES * 2);
+                if (bits == 4) scale *= load((const float *)cell + half * LANES);
                 totals[r][half] = multiply_add(to_floats(sums[r][half]), scale, totals[r][half]);
             }
         }
     }
-    ahead->next = fetched;
-    UNROLLED for (int r = 0; r < height; r++) results[r][0] = totals[r][0], results[r][1] = totals[r][1];
+    const PanelHead *head = tile->panel.head;
+    UNROLLED for (int half = 0; half < 2; half++) {
+        Floats scales = load(head->scales + half * LANES), biases = load(head->biases + half * LANES);
+        UNROLLED for (int r = 0; r < height; r++) results[r][half] = multiply_add(totals[r][half], scales, biases);
+    }
 }
 
 // Makes the height and the bits constants, so that each case keeps its sums in registers.
-static __attribute__((noinline)) void multiply_any_tile(Floats results[][2], const Product *job, const uint8_t *groups,
-                                                        const Rounded *rows, Lookahead *ahead, int height) {
-#define CASE(HEIGHT)                                                                            \
-    if (HEIGHT <= TILE_ROWS && height == HEIGHT) {                                              \
-        if (job->matrix->bits == 8) multiply_tile(results, job, groups, rows, ahead, HEIGHT, 8); \
-        else multiply_tile(results, job, groups, rows, ahead, HEIGHT, 4);                       \
+static __attribute__((noinline)) void multiply_any_tile(Floats results[][2], const Tile *tile, int height, int bits) {
+#define CASE(HEIGHT)                                            \
+    if (HEIGHT <= TILE_ROWS && height == HEIGHT) {              \
+        if (bits == 8) multiply_tile(results, tile, HEIGHT, 8); \
+        else multiply_tile(results, tile, HEIGHT, 4);           \
     }
     CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
 #undef CASE
@@ -86,50 +99,85 @@ INLINE Floats activate(Floats x, Finish finish) {
     return x / (1.0f + exponential(x * slope));
 }
 
-// `count` outputs are left in the row.
-INLINE void finish_row(float *to, int count, const Floats results[2], const PanelHead *head, const Product *job) {
-    Floats x[2];
-    UNROLLED for (int half = 0; half < 2; half++)
-        x[half] = multiply_add(results[half], load(head->scales + half * LANES), load(head->biases + half * LANES));
-    if (job->matrix->gated) {
-        store_some(to, activate(x[0], job->finish) * x[1], count);
-        return;
-    }
-    UNROLLED for (int half = 0; half < 2; half++, to += LANES, count -= LANES) {
-        if (job->finish == ADD) x[half] += load_some(to, count);
-        else if (job->finish != STORE) x[half] = activate(x[half], job->finish);
-        store_some(to, x[half], count);
+// `count` outputs are left in each row.
+INLINE void finish_tile(float *to, size_t stride, int count, Floats results[][2], int height, int gated, Finish finish) {
+    for (int r = 0; r < height; r++, to += stride) {
+        if (gated) {
+            store_some(to, activate(results[r][0], finish) * results[r][1], count);
+            continue;
+        }
+        UNROLLED for (int half = 0; half < 2; half++) {
+            Floats x = results[r][half];
+            if (finish == ADD) x += load_some(to + half * LANES, count - half * LANES);
+            else if (finish != STORE) x = activate(x, finish);
+            store_some(to + half * LANES, x, count - half * LANES);
+        }
     }
 }
 
-static Lookahead look_ahead(const Product *job, int next, int thread) {
-    const Matrix *matrix = next < 0 ? job->following : job->matrix;
-    if (!matrix) return (Lookahead){job->matrix->data, job->matrix->data, 0};
-    const uint8_t *panel = panel_at(matrix, next < 0 ? pool_share_start(job->pool, thread, num_panels(matrix)) : next);
-    int num_turns = divide_up(job->num_rows, TILE_ROWS) * num_groups(job->matrix);
-    return (Lookahead){panel, panel + panel_bytes(matrix), divide_up(panel_bytes(job->matrix), num_turns)};
+static Panel panel_at(const Matrix *matrix, int index) {
+    return (Panel){cells_at(matrix, index), head_at(matrix, index), plane_bytes(matrix), num_planes(matrix)};
 }
 
-static void multiply_panel(const void *argument, int index, int next, int thread) {
-    const Product *job = argument;
-    const PanelHead *head = (const PanelHead *)panel_at(job->matrix, index);
-    int width = job->matrix->num_outputs, column = index * panel_outputs(job->matrix);
-    Lookahead ahead = look_ahead(job, next, thread);
-    for (int row = 0, height; row < job->num_rows; row += height) {
-        int left = job->num_rows - row;
+// The panel that a thread will probably read after the last of a task, or one without planes.
+static Panel panel_after(const Product *job, int next_task, int thread) {
+    if (next_task >= 0) return panel_at(job->matrix, next_task * job->panels_per_task);
+    if (!job->following) return (Panel){0};
+    return panel_at(job->following, pool_share_start(job->pool, thread, num_panels(job->following)));
+}
+
+static void multiply_panel(float *to, size_t stride, const Product *job, int index, Panel coming) {
+    const Matrix *matrix = job->matrix;
+    Tile tile = {panel_at(matrix, index), coming, job->rows, num_groups(matrix), job->num_rows};
+    for (size_t i = 0; coming.head && i < sizeof *coming.head; i += CACHE_LINE) prefetch((char *)coming.head + i);
+    int planes_per_tile = divide_up(coming.num_planes, divide_up(job->num_rows, TILE_ROWS));
+    int count = matrix->num_outputs - index * panel_outputs(matrix), gated = matrix->gated;
+    for (int left = job->num_rows, height; left; left -= height, tile.rows += height, to += height * stride) {
         height = left >= 2 * TILE_ROWS ? TILE_ROWS : even_part(left, TILE_ROWS);
-        float *to = job->to + (size_t)row * width + column;
-        for (int r = 0; r < height; r++) prefetch(to + (size_t)r * width), prefetch(to + (size_t)r * width + LANES);
+        if (job->panels_per_task == 1)
+            for (int r = 0; r < height; r++) prefetch(to + r * stride), prefetch(to + r * stride + LANES);
+        tile.coming.num_planes = smaller(planes_per_tile, coming.num_planes);
         Floats results[TILE_ROWS][2];
-        multiply_any_tile(results, job, (const uint8_t *)(head + 1), job->rows + row, &ahead, height);
-        for (int r = 0; r < height; r++) finish_row(to + (size_t)r * width, width - column, results[r], head, job);
+        multiply_any_tile(results, &tile, height, matrix->bits);
+        coming.num_planes -= tile.coming.num_planes;
+        if (coming.num_planes) tile.coming.cells += planes_per_tile * coming.plane_bytes;
+        // The common cases are spelled out so that the compiler drops their branches.
+        if (count < PANEL) finish_tile(to, stride, count, results, height, gated, job->finish);
+        else if (job->finish == STORE) finish_tile(to, stride, PANEL, results, height, 0, STORE);
+        else if (job->finish == ADD) finish_tile(to, stride, PANEL, results, height, 0, ADD);
+        else finish_tile(to, stride, PANEL, results, height, gated, job->finish);
     }
+}
+
+static void write_panel(const void *argument, int index, int next, int thread) {
+    const Product *job = argument;
+    float *to = (float *)job->to + index * panel_outputs(job->matrix);
+    multiply_panel(to, job->matrix->num_outputs, job, index, panel_after(job, next, thread));
 }
 
 void multiply(Pool *pool, float *to, const Rounded *rows, int num_rows, const Matrix *matrix, Finish finish,
               const Matrix *following) {
-    Product job = {pool, to, rows, num_rows, matrix, finish, following};
-    pool_run(pool, multiply_panel, &job, num_panels(matrix));
+    Product job = {pool, to, 1, rows, num_rows, matrix, finish, following};
+    pool_run(pool, write_panel, &job, num_panels(matrix));
+}
+
+static void write_group(const void *argument, int group, int next, int thread) {
+    const Product *job = argument;
+    const Matrix *matrix = job->matrix;
+    _Alignas(CACHE_LINE) float outputs[MAX_ROWS * GROUP];
+    int first = group * job->panels_per_task, end = smaller(first + job->panels_per_task, num_panels(matrix));
+    for (int i = first; i < end; i++) {
+        Panel coming = i + 1 < end ? panel_at(matrix, i + 1) : panel_after(job, next, thread);
+        multiply_panel(outputs + (i - first) * panel_outputs(matrix), GROUP, job, i, coming);
+    }
+    Rounded *to = (Rounded *)job->to + group * job->num_rows;
+    round_group(to, outputs, GROUP, job->num_rows, matrix->num_outputs - group * GROUP);
+}
+
+void multiply_and_round(Pool *pool, Rounded *to, const Rounded *rows, int num_rows, const Matrix *matrix,
+                        Finish activation, const Matrix *following) {
+    Product job = {pool, to, GROUP / panel_outputs(matrix), rows, num_rows, matrix, activation, following};
+    pool_run(pool, write_group, &job, divide_up(matrix->num_outputs, GROUP));
 }
 
 int linear(Pool *pool, float *to, const float *from, int num_rows, const Matrix *matrix, Finish finish) {
@@ -137,7 +185,7 @@ int linear(Pool *pool, float *to, const float *from, int num_rows, const Matrix 
     if (!rows) return 0;
     for (int row = 0, count; row < num_rows; row += count) {
         count = even_part(num_rows - row, MAX_ROWS);
-        round_rows(pool, rows, from + (size_t)row * matrix->num_inputs, count, matrix->num_inputs);
+        round_rows(pool, rows, from + (size_t)row * matrix->num_inputs, NULL, count, matrix->num_inputs, (Norm){0}, 0);
         multiply(pool, to + (size_t)row * matrix->num_outputs, rows, count, matrix, finish, NULL);
     }
     pool_rest(pool);

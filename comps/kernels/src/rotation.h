@@ -8,7 +8,7 @@
 #define GROUP_VECTORS (GROUP / LANES)
 
 // Signs in no order, so that a constant group is spread too, then a Hadamard transform. Lengths are kept.
-INLINE void rotate(Floats x[GROUP_VECTORS]) {
+INLINE void rotate(Floats to[GROUP_VECTORS], const Floats from[GROUP_VECTORS]) {
     static const float signs[GROUP] = {
         1,  -1, -1, 1,  -1, 1,  1,  1,  -1, -1, -1, 1,  1,  -1, 1,  -1, 1,  1,  -1, 1,  1,  1,
         1,  -1, -1, 1,  -1, -1, -1, -1, 1,  1,  -1, 1,  -1, -1, 1,  1,  -1, 1,  1,  1,  -1, -1,
@@ -20,8 +20,9 @@ INLINE void rotate(Floats x[GROUP_VECTORS]) {
         {1, 1, 1, 1, -1, -1, -1, -1, 1, 1, 1, 1, -1, -1, -1, -1},
         {1, 1, 1, 1, 1, 1, 1, 1, -1, -1, -1, -1, -1, -1, -1, -1},
     };
+    Floats x[GROUP_VECTORS];
     UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
-        x[i] *= load(signs + i * LANES) * 0.125f;
+        x[i] = from[i] * (load(signs + i * LANES) * 0.125f);
         UNROLLED for (int level = 0; 1 << level < LANES; level++)
             x[i] = multiply_add(x[i], load(butterflies[level]), swap_lanes(x[i], 1 << level));
     }
@@ -33,16 +34,18 @@ INLINE void rotate(Floats x[GROUP_VECTORS]) {
             x[i + distance] = low - high;
         }
     }
+    UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) to[i] = x[i];
 }
 
 // The group that starts at `from`, where a row has `count` values left.
-INLINE void load_rotated(Floats x[GROUP_VECTORS], const float *from, int count) {
+INLINE void load_rotated(Floats to[GROUP_VECTORS], const float *from, int count) {
+    Floats x[GROUP_VECTORS];
     if (count >= GROUP) {
         UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) x[i] = load(from + i * LANES);
     } else {
         UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) x[i] = load_some(from + i * LANES, count - i * LANES);
     }
-    rotate(x);
+    rotate(to, x);
 }
 
 INLINE float largest_magnitude(const Floats x[GROUP_VECTORS]) {

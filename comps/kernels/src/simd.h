@@ -20,9 +20,10 @@ INLINE Ints load_ints(const void *from) { return _mm512_loadu_si512(from); }
 INLINE Ints repeat_table(const uint8_t table[16]) { return _mm512_broadcast_i32x4(_mm_loadu_si128((void *)table)); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, Floats x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
-INLINE void store_bytes(void *to, Ints x) { _mm_storeu_si128(to, _mm512_cvtsepi32_epi8(x)); }
+INLINE void store_ints(void *to, Ints x) { _mm512_storeu_si512(to, x); }
 INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float total(Floats x) { return _mm512_reduce_add_ps(x); }
+INLINE int32_t total_of_ints(Ints x) { return _mm512_reduce_add_epi32(x); }
 INLINE Floats times_power_of_two(Floats x, Floats exponent) { return _mm512_scalef_ps(x, exponent); }
 
 INLINE Floats where_less(Floats a, Floats b, Floats then, Floats otherwise) {
@@ -47,11 +48,7 @@ INLINE Ints load_ints(const void *from) { return _mm256_loadu_si256(from); }
 INLINE Ints repeat_table(const uint8_t table[16]) { return _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table)); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
-
-INLINE void store_bytes(void *to, Ints x) {
-    __m128i words = _mm_packs_epi32(_mm256_castsi256_si128(x), _mm256_extracti128_si256(x, 1));
-    _mm_storel_epi64(to, _mm_packs_epi16(words, words));
-}
+INLINE void store_ints(void *to, Ints x) { _mm256_storeu_si256(to, x); }
 
 INLINE Floats swap_lanes(Floats x, int distance) {
     if (distance == 1) return _mm256_permute_ps(x, 0xb1);
@@ -66,6 +63,12 @@ INLINE float largest(Floats x) {
 INLINE float total(Floats x) {
     UNROLLED for (int distance = 4; distance; distance /= 2) x += swap_lanes(x, distance);
     return x[0];
+}
+
+INLINE int32_t total_of_ints(Ints x) {
+    UNROLLED for (int distance = 4; distance; distance /= 2)
+        x = _mm256_add_epi32(x, (Ints)swap_lanes((Floats)x, distance));
+    return _mm256_cvtsi256_si32(x);
 }
 
 INLINE Floats times_power_of_two(Floats x, Floats exponent) {
@@ -111,6 +114,12 @@ INLINE Floats to_floats(Ints x) { return OP(cvtepi32_ps)(x); }
 INLINE Ints to_nearest_ints(Floats x) { return OP(cvtps_epi32)(x); }
 INLINE void prefetch(const void *address) { _mm_prefetch(address, _MM_HINT_T1); }
 INLINE void relax(void) { _mm_pause(); }
+
+// The nearest signed bytes, in a shuffled order that is always the same.
+INLINE Ints to_nearest_bytes(const Floats x[4]) {
+    return OP(packs_epi16)(OP(packs_epi32)(to_nearest_ints(x[0]), to_nearest_ints(x[1])),
+                           OP(packs_epi32)(to_nearest_ints(x[2]), to_nearest_ints(x[3])));
+}
 
 // Each byte's low or high four bits choose an entry of the table.
 INLINE Ints look_up_nibbles(Ints table, Ints bytes, int high) {
