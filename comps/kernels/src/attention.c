@@ -8,6 +8,7 @@
 
 #define SEGMENT_BLOCKS 8
 #define SEGMENT (SEGMENT_BLOCKS * BLOCK)
+#define LINE_HALVES (CACHE_LINE / 2)
 #define TILE_QUERIES 6
 #define TILE_VECTORS (LANES == 16 ? 4 : 2)
 
@@ -22,12 +23,18 @@ typedef struct {
     int kv_head, segment;
 } Visit;
 
+// The keys and values of the coming visit. They are fetched side by side, a line for each line that this one reads.
+typedef struct {
+    const uint16_t *streams[2 * SEGMENT_BLOCKS + 1];  // one more, since two are taken at once
+    int num_streams, length, stream, offset;
+} Lookahead;
+
 // to[query][column] += the sum over k of factors[query][k] * halves[k][column]
 typedef struct {
     float *to;
     const float *factors;
     const uint16_t *halves;
-    const uint16_t *ahead;  // it is fetched at the pace at which `halves` is read
+    Lookahead *ahead;
     int to_stride, factor_stride, half_stride, depth;
     int from_zero;
 } Tile;
@@ -39,24 +46,33 @@ INLINE int context_length(const Piece *piece) { return piece->position + piece->
 INLINE int num_segments(const Piece *piece) { return divide_up(context_length(piece), SEGMENT); }
 INLINE int num_queries(const Attention *job, const Piece *piece) { return piece->num_rows * heads_per_kv_head(job); }
 
+INLINE void add_products(Floats sums[][TILE_VECTORS], const Tile *tile, const uint16_t *halves, int k, const int height,
+                         const int width) {
+    Floats columns[TILE_VECTORS];
+    UNROLLED for (int v = 0; v < width; v++) columns[v] = load_halves(halves + k * tile->half_stride + v * LANES);
+    UNROLLED for (int q = 0; q < height; q++) {
+        Floats factor = splat(tile->factors[q * tile->factor_stride + k]);
+        UNROLLED for (int v = 0; v < width; v++) sums[q][v] = multiply_add(factor, columns[v], sums[q][v]);
+    }
+}
+
 INLINE void accumulate_fixed(const Tile *tile, int column, const int height, const int width) {
     Floats sums[TILE_QUERIES][TILE_VECTORS];
     float *to = tile->to + column;
     UNROLLED for (int q = 0; q < height; q++)
         UNROLLED for (int v = 0; v < width; v++)
             sums[q][v] = tile->from_zero ? splat(0) : load(to + q * tile->to_stride + v * LANES);
-    const uint16_t *halves = tile->halves + column, *ahead = tile->ahead + column;
-    for (int k = 0; k < tile->depth; k++, halves += tile->half_stride, ahead += tile->half_stride) {
-        Floats columns[TILE_VECTORS];
-        UNROLLED for (int v = 0; v < width; v++) {
-            if (v % 2 == 0) prefetch(ahead + v * LANES);
-            columns[v] = load_halves(halves + v * LANES);
-        }
-        UNROLLED for (int q = 0; q < height; q++) {
-            Floats factor = splat(tile->factors[q * tile->factor_stride + k]);
-            UNROLLED for (int v = 0; v < width; v++) sums[q][v] = multiply_add(factor, columns[v], sums[q][v]);
-        }
+    const uint16_t *halves = tile->halves + column;
+    Lookahead *ahead = tile->ahead;
+    int k = 0, stream = ahead->stream, offset = ahead->offset;
+    for (; k < tile->depth && offset < ahead->length; k++) {
+        const int num_lines = divide_up(width * LANES, LINE_HALVES);
+        UNROLLED for (int i = 0; i < num_lines; i++) prefetch(ahead->streams[stream + i] + offset);
+        if ((stream += num_lines) >= ahead->num_streams) stream = 0, offset += LINE_HALVES;
+        add_products(sums, tile, halves, k, height, width);
     }
+    ahead->stream = stream, ahead->offset = offset;
+    for (; k < tile->depth; k++) add_products(sums, tile, halves, k, height, width);
     UNROLLED for (int q = 0; q < height; q++)
         UNROLLED for (int v = 0; v < width; v++) store(to + q * tile->to_stride + v * LANES, sums[q][v]);
 }
@@ -97,50 +113,64 @@ static void weigh(float *scores, int visible, int length, float *top, float *sum
     *sum = total(sums);
 }
 
-// Summarises `height` queries from `first` on. Meanwhile it fetches the keys of the `coming` visit.
-static void summarize(float *summaries, const Attention *job, Visit visit, int first, int height, Visit coming) {
+// Summarises `height` queries from `first` on.
+static void summarize(float *summaries, const Attention *job, Visit visit, int first, int height, Lookahead *ahead) {
     const Piece *piece = visit.piece;
     int dim = job->head_dim, stride = summary_floats(dim), sharing = heads_per_kv_head(job);
     int visible_to_first_row = piece->position + 1 - visit.segment * SEGMENT;
     int length = smaller(visible_to_first_row + (first + height - 1) / sharing, SEGMENT);
     _Alignas(CACHE_LINE) float scores[TILE_QUERIES][SEGMENT];
     const uint16_t *pages[SEGMENT_BLOCKS];
+    int num_blocks = divide_up(length, BLOCK);
 
     Tile keys = {.factors = queries_at(job, piece->row, visit.kv_head) + first * dim, .to_stride = SEGMENT,
-                 .factor_stride = dim, .half_stride = BLOCK, .depth = dim, .from_zero = 1};
-    for (int b = 0; b * BLOCK < length; b++) {
+                 .factor_stride = dim, .half_stride = BLOCK, .depth = dim, .from_zero = 1, .ahead = ahead};
+    for (int b = 0; b < num_blocks; b++) {
         keys.to = scores[0] + b * BLOCK;
         keys.halves = pages[b] = page_at(job, piece, visit.segment * SEGMENT_BLOCKS + b, visit.kv_head);
-        keys.ahead = pages[b] + BLOCK * dim;
         accumulate(&keys, height, smaller(length - b * BLOCK, BLOCK));
     }
     for (int q = 0; q < height; q++) {
         int visible = smaller(visible_to_first_row + (first + q) / sharing, SEGMENT);
         weigh(scores[q], visible, length, summaries + q * stride + top_at(dim), summaries + q * stride + sum_at(dim));
     }
-    Tile values = {.to = summaries, .to_stride = stride, .factor_stride = SEGMENT, .half_stride = dim};
-    for (int b = 0; b * BLOCK < length; b++) {
-        int block = coming.segment * SEGMENT_BLOCKS + b;
-        int is_coming = coming.piece && block * BLOCK < context_length(coming.piece);
+    Tile values = {.to = summaries, .to_stride = stride, .factor_stride = SEGMENT, .half_stride = dim,
+                   .ahead = ahead};
+    for (int b = 0; b < num_blocks; b++) {
         values.factors = scores[0] + b * BLOCK;
         values.halves = pages[b] + BLOCK * dim;
-        values.ahead = is_coming ? page_at(job, coming.piece, block, coming.kv_head) : values.halves;
         values.depth = smaller(length - b * BLOCK, BLOCK);
         values.from_zero = b == 0;
         accumulate(&values, height, dim);
     }
 }
 
+static Lookahead look_ahead(const Attention *job, Visit coming) {
+    Lookahead ahead = {0};
+    int first = coming.segment * SEGMENT_BLOCKS;
+    int end = coming.piece ? divide_up(context_length(coming.piece), BLOCK) : 0;
+    for (int block = first; block < smaller(end, first + SEGMENT_BLOCKS); block++) {
+        ahead.length = BLOCK * job->head_dim;
+        const uint16_t *page = page_at(job, coming.piece, block, coming.kv_head);
+        ahead.streams[ahead.num_streams++] = page;
+        ahead.streams[ahead.num_streams++] = page + ahead.length;
+    }
+    ahead.streams[ahead.num_streams] = ahead.streams[0];
+    return ahead;
+}
+
 static void summarize_piece(float *summaries, const Attention *job, Visit visit, Visit coming) {
     int count = num_queries(job, visit.piece);
+    Lookahead ahead = look_ahead(job, coming);
     for (int first = 0, height; first < count; first += height) {
         height = even_part(count - first, TILE_QUERIES);
-        summarize(summaries + first * summary_floats(job->head_dim), job, visit, first, height, coming);
+        summarize(summaries + first * summary_floats(job->head_dim), job, visit, first, height, &ahead);
     }
 }
 
 static void merge(float *summaries, const float *later, int count, int dim) {
-    for (int top = top_at(dim), sum = sum_at(dim); count--; summaries += summary_floats(dim), later += summary_floats(dim)) {
+    int top = top_at(dim), sum = sum_at(dim);
+    for (; count--; summaries += summary_floats(dim), later += summary_floats(dim)) {
         float peak = summaries[top] > later[top] ? summaries[top] : later[top];
         Floats old = exponential(splat(summaries[top] - peak)), new = exponential(splat(later[top] - peak));
         for (int i = 0; i < dim; i += LANES)
