@@ -21,7 +21,7 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
     "pool_free": (None, [c_void_p]),
     "matrix_bytes": (c_size_t, [POINTER(Matrix)]),
     "matrix_pack": (None, [c_void_p, POINTER(Matrix), c_int, c_int, c_void_p, c_int, c_void_p]),
-    "linear": (c_int, [c_void_p, c_void_p, c_void_p, c_int, POINTER(Matrix), c_int]),
+    "linear": (c_int, [c_void_p, c_void_p, c_void_p, c_int, POINTER(Matrix), c_int, POINTER(Matrix)]),
     "scratch_new": (c_void_p, [c_void_p, POINTER(Decoder)]),
     "scratch_free": (None, [c_void_p]),
     "decoder_step": (c_int, [c_void_p, POINTER(Decoder), c_void_p, POINTER(Step)]),
@@ -76,11 +76,17 @@ class Kernels:
             self.pool, matrix, first_row, count, weights.ctypes.data, _FORMATS[weights.dtype], biases.ctypes.data
         )
 
-    def linear(self, matrix: Matrix, rows: Array, finish: Finish = Finish.STORE) -> Array:
-        """From [rows, inputs] to float32 [rows, outputs]."""
+    def linear(
+        self, rows: Array, matrix: Matrix, activation: Finish = Finish.STORE, second: Matrix | None = None
+    ) -> Array:
+        """[rows, inputs] through the matrix, the activation and the second matrix, to float32 [rows, outputs]."""
         if rows.shape[1:] != (matrix.num_inputs,):
             raise ValueError(f"rows of shape {rows.shape} do not fit a matrix with {matrix.num_inputs} inputs")
-        rows, result = np.ascontiguousarray(rows, np.float32), empty_rows(len(rows), matrix.num_outputs)
-        if not self.library.linear(self.pool, result.ctypes.data, rows.ctypes.data, len(rows), matrix, finish):
+        if second and second.num_inputs != matrix.num_outputs:
+            raise ValueError(f"{matrix.num_outputs} outputs do not fit a matrix with {second.num_inputs} inputs")
+        rows, result = np.ascontiguousarray(rows, np.float32), empty_rows(len(rows), (second or matrix).num_outputs)
+        if not self.library.linear(
+            self.pool, result.ctypes.data, rows.ctypes.data, len(rows), matrix, activation, second
+        ):
             raise MemoryError
         return result

@@ -28,7 +28,7 @@ def product(rows, weights, biases=None, bits=8, finish=Finish.STORE):
     library, matrix = Kernels(2), Matrix(None, *weights.shape, bits)
     library.place([matrix])
     library.pack(matrix, 0, weights, biases)
-    return library.linear(matrix, rows, finish)
+    return library.linear(rows, matrix, finish)
 
 
 def normal(*shape):
@@ -52,7 +52,7 @@ def test_a_product_is_as_close_as_its_rounding_allows(instruction_set, shape, bi
 
 
 def test_an_outlier_does_not_drown_its_group(instruction_set):
-    """With one scale for the group and no rotation, all its other values would round to zero."""
+    """With one scale for the group and no rotation, all its other values would round to zero: an error of 1."""
     rows, weights = normal(50, 64), normal(200, 64)
     rows[:, 5], weights[:, 5] = 1000, 0
     rounded_weights = product(np.eye(64, dtype=np.float32), weights)
@@ -103,7 +103,7 @@ def test_shapes_that_do_not_fit_are_refused():
         with pytest.raises(ValueError, match="no place"):
             library.pack(matrix, first_row, weights)
     with pytest.raises(ValueError, match="8 inputs"):
-        library.linear(matrix, normal(2, 9))
+        library.linear(normal(2, 9), matrix)
 
 
 @needs_kernels

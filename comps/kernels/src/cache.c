@@ -23,7 +23,8 @@ static void place_head(float *to, float *head, const Attention *job, int row, No
 INLINE void write_halves(uint16_t *to, int stride, const float *from, int count) {
     for (int i = 0; i < count; i += LANES) {
         uint16_t halves[LANES];
-        store_halves(halves, minimum(maximum(load_some(from + i, count - i), splat(-LARGEST_HALF)), splat(LARGEST_HALF)));
+        Floats x = load_some(from + i, count - i);
+        store_halves(halves, minimum(splat(LARGEST_HALF), maximum(splat(-LARGEST_HALF), x)));
         if (count - i >= LANES) {
             UNROLLED for (int lane = 0; lane < LANES; lane++) to[(i + lane) * stride] = halves[lane];
         } else {

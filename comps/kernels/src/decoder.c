@@ -74,7 +74,8 @@ static int cut_pieces(Piece *pieces, const Step *step, int first_row, int num_ro
     return count;
 }
 
-static void run_layers(Pool *pool, const Decoder *decoder, Scratch *scratch, const Step *step, int first_row, int rows) {
+static void run_layers(Pool *pool, const Decoder *decoder, Scratch *scratch, const Step *step, int first_row,
+                       int rows) {
     int width = decoder->hidden_size, dim = decoder->head_dim;
     size_t layer_stride = (size_t)decoder->num_kv_heads * page_values(dim);
     float *hidden = step->hidden + (size_t)first_row * width, *heads = scratch->heads;

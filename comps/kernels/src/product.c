@@ -2,7 +2,6 @@
 // same order, whatever tile it is in.
 #include "product.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define TILE_ROWS (LANES == 16 ? 6 : 4)  // as many as the registers hold
@@ -100,7 +99,8 @@ INLINE Floats activate(Floats x, Finish finish) {
 }
 
 // `count` outputs are left in each row.
-INLINE void finish_tile(float *to, size_t stride, int count, Floats results[][2], int height, int gated, Finish finish) {
+INLINE void finish_tile(float *to, size_t stride, int count, Floats results[][2], int height, int gated,
+                        Finish finish) {
     for (int r = 0; r < height; r++, to += stride) {
         if (gated) {
             store_some(to, activate(results[r][0], finish) * results[r][1], count);
@@ -178,17 +178,4 @@ void multiply_and_round(Pool *pool, Rounded *to, const Rounded *rows, int num_ro
                         Finish activation, const Matrix *following) {
     Product job = {pool, to, GROUP / panel_outputs(matrix), rows, num_rows, matrix, activation, following};
     pool_run(pool, write_group, &job, divide_up(matrix->num_outputs, GROUP));
-}
-
-int linear(Pool *pool, float *to, const float *from, int num_rows, const Matrix *matrix, Finish finish) {
-    Rounded *rows = malloc(sizeof *rows * MAX_ROWS * num_groups(matrix));
-    if (!rows) return 0;
-    for (int row = 0, count; row < num_rows; row += count) {
-        count = even_part(num_rows - row, MAX_ROWS);
-        round_rows(pool, rows, from + (size_t)row * matrix->num_inputs, NULL, count, matrix->num_inputs, (Norm){0}, 0);
-        multiply(pool, to + (size_t)row * matrix->num_outputs, rows, count, matrix, finish, NULL);
-    }
-    pool_rest(pool);
-    free(rows);
-    return 1;
 }

@@ -14,6 +14,3 @@ void multiply(Pool *pool, float *to, const Rounded *rows, int num_rows, const Ma
 // The same, but rounded for the next product while the results are still in the cache.
 void multiply_and_round(Pool *pool, Rounded *to, const Rounded *rows, int num_rows, const Matrix *matrix,
                         Finish activation, const Matrix *following);
-
-// `multiply` from [num_rows][num_inputs] floats. It gives 0 if memory ran out.
-EXPORT int linear(Pool *pool, float *to, const float *from, int num_rows, const Matrix *matrix, Finish finish);

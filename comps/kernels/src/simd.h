@@ -17,7 +17,7 @@ typedef __m512 Floats;
 typedef __m512i Ints;
 
 INLINE Ints load_ints(const void *from) { return _mm512_loadu_si512(from); }
-INLINE Ints repeat_table(const uint8_t table[16]) { return _mm512_broadcast_i32x4(_mm_loadu_si128((void *)table)); }
+INLINE Ints repeat_table(const void *table) { return _mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, Floats x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
 INLINE void store_ints(void *to, Ints x) { _mm512_storeu_si512(to, x); }
@@ -45,7 +45,7 @@ typedef __m256 Floats;
 typedef __m256i Ints;
 
 INLINE Ints load_ints(const void *from) { return _mm256_loadu_si256(from); }
-INLINE Ints repeat_table(const uint8_t table[16]) { return _mm256_broadcastsi128_si256(_mm_loadu_si128((void *)table)); }
+INLINE Ints repeat_table(const void *table) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE void store_halves(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
 INLINE void store_ints(void *to, Ints x) { _mm256_storeu_si256(to, x); }

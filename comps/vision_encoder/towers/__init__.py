@@ -5,6 +5,7 @@ import torch
 from ...common.settings import DTypeName
 from ...models.checkpoint import Checkpoint
 from ...models.family import Vision
+from . import int8
 from .base import Tower, configure_torch
 from .idefics3 import Idefics3Tower
 from .internvl import InternVLTower
@@ -17,4 +18,7 @@ def load_tower(
     checkpoint: Checkpoint, vision: Vision, dtype: DTypeName, num_threads: int, device: str = "cpu"
 ) -> Tower:
     place = torch.device(device)
-    return _TOWERS[vision.tower](checkpoint, vision, configure_torch(dtype, num_threads, place), place)
+    tower = _TOWERS[vision.tower](checkpoint, vision, configure_torch(dtype, num_threads, place), place)
+    if dtype == "auto" and place.type == "cpu" and int8.is_fastest():
+        tower.quantize(num_threads)
+    return tower

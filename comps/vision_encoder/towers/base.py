@@ -16,6 +16,7 @@ from ...models.checkpoint import Checkpoint
 from ...models.family import Vision
 from ...models.tensor_files import TensorFiles, refuse_unexpected
 from ...v1.sequence_pb2 import TileLayout
+from . import int8
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +54,10 @@ class Tower(ABC):
     def __init__(self, checkpoint: Checkpoint, vision: Vision, dtype: torch.dtype, device: torch.device) -> None:
         self.dtype = dtype
         self.device = device
+        self.arithmetic = str(dtype)
+        """Towers give the same embeddings only if they agree in this."""
+
+        self._modules: list[torch.nn.Module] = []
         self._files = TensorFiles(checkpoint)
         self._prefixes = vision.tensor_prefixes
 
@@ -69,6 +74,11 @@ class Tower(ABC):
         with torch.inference_mode():
             return self._forward(torch.from_numpy(tile)[None].to(self.device, self.dtype))[0].float().cpu().numpy()
 
+    def quantize(self, num_threads: int) -> None:
+        """Makes a float32 tower on a CPU compute most of its products at int8."""
+        int8.convert(self._modules, num_threads)
+        self.arithmetic = "int8"
+
     def _fill(self, modules: dict[str, torch.nn.Module], unused: tuple[str, ...] = ()) -> None:
         """Gives modules made on the meta device the tensors stored under their prefixes, one tensor at a time.
 
@@ -84,7 +94,7 @@ class Tower(ABC):
                 state[name] = _to_torch(values).to(self.device, self.dtype)
                 unread.discard(stored)
             module.load_state_dict(state, assign=True)
-            module.eval()
+            self._modules.append(module.eval())
         refuse_unexpected(name for name in unread if not name.startswith(unused))
 
     def _source(self, name: str) -> Source:

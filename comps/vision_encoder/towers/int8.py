@@ -1,0 +1,64 @@
+"""Runs the linear layers of a tower's blocks at int8, through the native kernels. All else stays in float32."""
+
+from collections.abc import Iterable
+
+import torch
+from torch import Tensor, nn
+from transformers.activations import ACT2FN
+
+from ... import kernels
+from ...common import host
+from ...kernels.library import Kernels
+from ...kernels.structs import Finish, Matrix
+
+_ACTIVATIONS = {"gelu": Finish.GELU, "gelu_pytorch_tanh": Finish.GELU_TANH, "silu": Finish.SILU}
+
+
+def is_fastest() -> bool:
+    """Without VNNI it gains too little to be worth its error, and bfloat16 in hardware has far less of that."""
+    return kernels.instruction_set() == "avx512_vnni" and not host.has_fast_bfloat16()
+
+
+class _Product(nn.Module):
+    """One linear layer, or two with an activation between them."""
+
+    def __init__(self, library: Kernels, linears: list[nn.Linear], activation: Finish = Finish.STORE) -> None:
+        super().__init__()
+        self._library, self._activation = library, activation
+        self._matrices = [Matrix(None, linear.out_features, linear.in_features, 8) for linear in linears]
+        library.place(self._matrices)
+        for matrix, linear in zip(self._matrices, linears, strict=True):
+            bias = None if linear.bias is None else linear.bias.detach().numpy()
+            library.pack(matrix, 0, linear.weight.detach().numpy(), bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        first, *second = self._matrices
+        rows = self._library.linear(x.reshape(-1, x.shape[-1]).numpy(), first, self._activation, *second)
+        return torch.from_numpy(rows).unflatten(0, x.shape[:-1])
+
+
+def _mlp_activation(module: nn.Module) -> Finish | None:
+    """If the module is transformers' usual fc2(activation(fc1 x)), with an activation that the kernels have."""
+    parts = dict(module.named_children())
+    if parts.keys() != {"fc1", "activation_fn", "fc2"}:
+        return None
+    kind = type(parts["activation_fn"])
+    return next((finish for name, finish in _ACTIVATIONS.items() if kind is type(ACT2FN[name])), None)
+
+
+def _convert(library: Kernels, module: nn.Module, in_block: bool) -> None:
+    for name, child in list(module.named_children()):
+        if in_block and isinstance(child, nn.Linear):
+            setattr(module, name, _Product(library, [child]))
+        elif in_block and (activation := _mlp_activation(child)):
+            linears = [part for part in (child.fc1, child.fc2) if isinstance(part, nn.Linear)]
+            setattr(module, name, _Product(library, linears, activation))
+        else:
+            _convert(library, child, in_block or isinstance(child, nn.ModuleList))
+
+
+def convert(modules: Iterable[nn.Module], num_threads: int) -> None:
+    """Changes float32 modules in place. A projector stays exact: it costs little, and its error counts in full."""
+    library = Kernels(num_threads)
+    for module in modules:
+        _convert(library, module, in_block=False)
