@@ -3,7 +3,7 @@
 import io
 
 import numpy as np
-from PIL import Image, ImageCms
+from PIL import Image, ImageChops, ImageCms
 
 # By a profile's colour space: the mode that it reads, and the modes of the pictures that it can describe.
 _SPACES = {
@@ -11,13 +11,19 @@ _SPACES = {
     "GRAY": ("L", {"L", "LA"}),
     "CMYK": ("CMYK", {"CMYK"}),
 }
+_OVERSHOOT = 1.5  # resizing or sharpening leaves some floats past white
 _PROBE = np.random.default_rng(0).bytes(4 * 1024)
 
 
-def to_srgb(picture: Image.Image, num_bits: int | None = None) -> Image.Image:
-    """`num_bits` is the depth of a value in the file, where it is known."""
+def to_srgb(
+    picture: Image.Image, num_bits: int | None = None, is_unsigned: bool = False, zero_is_white: bool = False
+) -> Image.Image:
+    """The other arguments say how the file stores a value, where that is known."""
     profile = picture.info.get("icc_profile")
-    picture = _to_8_bits(picture, num_bits)
+    is_negative = zero_is_white and picture.mode.startswith(("I", "F"))  # Pillow inverts only up to 8 bits
+    picture = _to_8_bits(picture, num_bits, is_unsigned)
+    if is_negative:
+        picture = ImageChops.invert(picture)
     transform = _transform(profile, picture.mode) if profile else None
     alpha = None
     if picture.has_transparency_data:
@@ -29,7 +35,7 @@ def to_srgb(picture: Image.Image, num_bits: int | None = None) -> Image.Image:
     return picture
 
 
-def _to_8_bits(picture: Image.Image, num_bits: int | None) -> Image.Image:
+def _to_8_bits(picture: Image.Image, num_bits: int | None, is_unsigned: bool) -> Image.Image:
     """Pillow would clip deep values at 255, and leaves a transparent key at the file's depth."""
     key = picture.info.get("transparency")
     if picture.mode.startswith("I;16"):
@@ -38,9 +44,11 @@ def _to_8_bits(picture: Image.Image, num_bits: int | None) -> Image.Image:
         if key is not None:
             picture.putalpha(Image.fromarray(values != key))
     elif picture.mode in ("I", "F"):  # these state no range, so take the narrowest usual one that holds them
-        values = np.nan_to_num(np.asarray(picture, np.float32), posinf=0).clip(0)
-        white = next((top for top in (1, 255, 65535) if values.max() <= top), values.max())
-        picture = Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+        values = np.asarray(picture).view(np.uint32) if is_unsigned and picture.mode == "I" else np.asarray(picture)
+        values = np.nan_to_num(values.astype(np.float32), posinf=0).clip(0)
+        slack = _OVERSHOOT if picture.mode == "F" else 1
+        white = next((top for top in (1, 255, 65535) if values.max() <= top * slack), values.max())
+        picture = Image.fromarray(np.rint(values * (255 / white)).clip(max=255).astype(np.uint8))
     elif key is not None and (picture.mode, num_bits) == ("RGB", 16):
         picture.info["transparency"] = tuple(value >> 8 for value in key)
     elif key is not None and picture.mode == "L" and num_bits in (2, 4) and key < 2**num_bits:

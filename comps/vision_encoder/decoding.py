@@ -5,12 +5,13 @@ import io
 import pi_heif  # type: ignore[import-untyped]
 import PIL
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from ..common.errors import BadInputError
 from .colour import to_srgb
 from .formats import FORMATS, format_name, why_refused
 
-DECODER = f"2 pillow {PIL.__version__} heif {pi_heif.__version__}"
+DECODER = f"3 pillow {PIL.__version__} heif {pi_heif.__version__}"
 """Goes into every image's key. Raise the first number with any change that gives a file other pixels."""
 
 MAX_SIDE = 200_000  # resizing needs memory by the length of a side, however thin the picture is
@@ -41,7 +42,13 @@ def decode(data: bytes, max_pixels: int) -> Image.Image:
             raise BadInputError(f"the image has {size} pixels; the limit for a side is {MAX_SIDE}")
         picture.load()
         turn, num_bits = _turn(picture), _depth(picture, data)
-        return to_srgb(picture if turn is None else picture.transpose(turn), num_bits)
+        tags = picture.tag_v2 if isinstance(picture, TiffImageFile) else None
+        return to_srgb(
+            picture if turn is None else picture.transpose(turn),
+            num_bits,
+            is_unsigned=tags is not None and tags.get(ExifTags.Base.SampleFormat, (1,))[0] == 1,
+            zero_is_white=tags is not None and tags.get(ExifTags.Base.PhotometricInterpretation) == 0,
+        )
     except BadInputError:
         raise
     except Exception as error:  # Pillow's decoders raise many kinds of error on a damaged file

@@ -125,6 +125,25 @@ def test_i4_a_16_bit_ramp_keeps_256_levels(format, mode, dtype):
     assert error(data, Image.linear_gradient("L")) == 0
 
 
+@pytest.mark.parametrize(
+    ("values", "dtype", "tag"),
+    [
+        ([255, 127, 0], "u1", (262, 1, 0)),
+        ([65535, 32767, 0], "u2", (262, 1, 0)),
+        ([1, 127 / 255, 0], "f4", (262, 1, 0)),
+        ([0, -(2**31), -1], "i4", (339, 2, 1)),
+        ([-0.02, 128 / 255, 1.02], "f4", None),
+        ([-3, 128, 260], "f4", None),
+    ],
+    ids=["0 is white", "0 is white, 16-bit", "0 is white, float", "unsigned", "past 1", "past 255"],
+)
+def test_a_deep_tiff_runs_from_black_to_white(values, dtype, tag):
+    data = file_bytes(Image.fromarray(np.array([values], dtype)), "TIFF")
+    if tag:  # its number, the value that Pillow wrote, and the one that it cannot write
+        data = data.replace(*(struct.pack("<HHIH", tag[0], 3, 1, value) for value in tag[1:]))
+    assert list(decode(data).tobytes()[::3]) == [0, 128, 255]
+
+
 @pytest.mark.parametrize("format", ["JPEG", "TIFF"])
 def test_i5_cmyk_red_is_red(format):
     red = Image.new("RGB", (16, 16), "red")
