@@ -37,9 +37,9 @@ class Completion:
         self._id = ("chatcmpl-" if self._is_chat else "cmpl-") + secrets.token_hex(12)
         kind = "chat.completion" + (".chunk" if body.stream else "") if self._is_chat else "text_completion"
         self._envelope = {"id": self._id, "object": kind, "created": int(time.time()), "model": model_name}
-        self._wanted_tokens, self._top_logprobs, self._echo = body.max_tokens, None, False
+        self._wanted_tokens = body.max_completion_tokens or body.max_tokens
+        self._top_logprobs, self._echo = None, False
         if isinstance(body, ChatBody):
-            self._wanted_tokens = body.max_completion_tokens or body.max_tokens
             self._top_logprobs = body.top_logprobs if body.logprobs else None
         elif isinstance(body, CompletionBody):
             self._top_logprobs, self._echo = body.logprobs, body.echo
@@ -185,7 +185,7 @@ class Completion:
 def _with_calls(reader: CallReader, emit: Emit) -> Emit:
     async def emit_with_calls(delta: Delta) -> None:
         delta.calls = reader.take_pieces()
-        if delta.finish_reason == "stop" and reader.num_calls:
+        if delta.finish_reason == "stop" and reader.has_whole_calls:
             delta.finish_reason = "tool_calls"
         await emit(delta)
 

@@ -29,8 +29,19 @@ class NamedSchema(Body):
 
     json_schema: Schema = Field({"type": "object"}, alias="schema")
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("schema") is None:
+            given = {key for key, value in values.items() if value is not None}
+            if stray := sorted(given - {"name", "description", "strict"}):
+                raise ValueError(f'it has {stray[0][:100]!r} but no "schema", which is where the JSON Schema goes')
+        return values
+
 
 class ResponseFormat(Body):
+    unsupported: ClassVar[Unsupported] = {"schema": ()}
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -38,11 +49,14 @@ class ResponseFormat(Body):
     def _check(self) -> Self:
         if self.type == "json_schema" and self.json_schema is None:
             raise ValueError('the type json_schema needs "json_schema": {"schema": ...}')
+        if self.type != "json_schema" and self.json_schema is not None:
+            raise ValueError(f"json_schema needs the type json_schema, not {self.type}")
         return self
 
 
 class StructuredOutputs(Body):
     unsupported: ClassVar[Unsupported] = {
+        "json_schema": (),
         "grammar": (),
         "structural_tag": (),
         "whitespace_pattern": (),

@@ -38,6 +38,9 @@ def answer_rules(wanted: Format) -> str:
 
     if (len(wanted.value) - len(wanted.value.rstrip("\\"))) % 2:  # llguidance would drop it
         raise ApiError(400, f"{wanted.param}: the pattern ends with a lone backslash", wanted.param)
+    if re.search(r"(?<!\\)\(\?[a-zA-Z]*x", wanted.value) and re.search(r"[\t\r\n]", wanted.value):
+        # llguidance would escape them, and so demand them in the answer.
+        raise ApiError(400, f"{wanted.param}: a pattern with the flag x may hold no line break or tab", wanted.param)
     return f"answer: /{regex_to_lark(wanted.value, 'dw') or '(?:)'}/"
 
 
@@ -67,8 +70,8 @@ class CallRules:
 
     def free_answer(self) -> str:
         """Defines `answer` as any text, which goes on as calls once it has opened one."""
-        if not self._format.tags:
-            return r"answer: /\s*([^{\s](?s:.*))?/"
+        if not self._format.tags:  # the reader would take an object after any of these marks for a call
+            return r"answer: /[\s\[\],;]*([^{\s\[\],;](?s:.*))?/"
         tag = self._format.tags[0]
         if tag in self._control_tags:
             return "answer: TEXT calls?\nTEXT: /(?s:.*)/"

@@ -14,6 +14,12 @@ MAX_INPUTS = 2048
 MAX_TOP_LOGPROBS = 20
 
 # Parameters that would change the answer and that we lack, each with the values at which it changes nothing.
+_UNSUPPORTED_IN_PROMPTS: Unsupported = {
+    "continue_final_message": (False,),
+    "chat_template": (),
+    "chat_template_kwargs": ({},),
+    "mm_processor_kwargs": ({},),
+}
 _UNSUPPORTED: Unsupported = {
     "min_tokens": (0,),
     "prompt_logprobs": (),
@@ -32,10 +38,6 @@ _UNSUPPORTED: Unsupported = {
     "verbosity": ("medium",),
     "web_search_options": (),
     "documents": ([],),
-    "continue_final_message": (False,),
-    "chat_template": (),
-    "chat_template_kwargs": ({},),
-    "mm_processor_kwargs": ({},),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
     "truncate_prompt_tokens": (),
@@ -43,6 +45,9 @@ _UNSUPPORTED: Unsupported = {
     "allowed_token_ids": (),
     "bad_words": ([],),
     "logits_processors": ([],),
+    "repetition_detection": (),
+    "thinking_token_budget": (-1,),
+    **_UNSUPPORTED_IN_PROMPTS,
 }
 
 TokenId = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
@@ -103,6 +108,7 @@ class GenerationBody(ModelBody, FormatBody):
     unsupported: ClassVar[Unsupported] = _UNSUPPORTED
 
     max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1, description="It wins over max_tokens.")
     temperature: float = Field(1.0, ge=0, le=100, description="0 is greedy.")
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=-1, lt=2**32, description="0 and -1 keep all tokens.")
@@ -131,7 +137,6 @@ class ChatBody(GenerationBody, ToolsBody):
     unsupported: ClassVar[Unsupported] = _UNSUPPORTED | {"echo": (False,), "add_special_tokens": (False,)}
 
     messages: list[Message] = Field(min_length=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     add_generation_prompt: bool = True
     logprobs: bool = False
     top_logprobs: TopCount = 0
@@ -193,9 +198,7 @@ class EmbeddingBody(ModelBody):
         "use_activation": (True,),
         "embed_dtype": ("float32",),
         "endianness": ("native", "little"),
-        "chat_template": (),
-        "chat_template_kwargs": ({},),
-        "mm_processor_kwargs": ({},),
+        **_UNSUPPORTED_IN_PROMPTS,
     }
 
     input: RawPrompts | None = Field(None, max_length=MAX_INPUTS)
@@ -210,10 +213,14 @@ class EmbeddingBody(ModelBody):
     def _check(self) -> Self:
         if (self.input is None) == (self.messages is None):
             raise ValueError("give either input or messages")
+        if self.messages and self.add_special_tokens and "add_special_tokens" in self.model_fields_set:
+            raise ValueError("add_special_tokens is not supported with messages")
         return self
 
 
 class TokenizeBody(ModelBody):
+    unsupported: ClassVar[Unsupported] = _UNSUPPORTED_IN_PROMPTS
+
     prompt: str | None = None
     messages: list[Message] | None = Field(None, min_length=1)
     tools: list[Tool] = Field([])

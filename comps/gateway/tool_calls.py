@@ -60,6 +60,11 @@ class CallReader:
         self._in_string = self._escaped = self._is_call = self._in_arguments = False
         self._object_start = 0
 
+    @property
+    def has_whole_calls(self) -> bool:
+        """There is a call, and the text has not ended inside the arguments of one."""
+        return bool(self.num_calls) and not self._in_arguments
+
     def add(self, text: str) -> str:
         """Gives the content that is now certain."""
         self._unread += text

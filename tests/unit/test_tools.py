@@ -13,7 +13,10 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer
 
 from support import tiny
+from vlmesh.common.errors import BadInputError
 from vlmesh.gateway.answer_form import answer_form
+from vlmesh.gateway.choice import Delta
+from vlmesh.gateway.completions import _with_calls
 from vlmesh.gateway.errors import ApiError
 from vlmesh.gateway.schemas import ChatBody, CompletionBody
 from vlmesh.gateway.tool_calls import CallReader, calls_json
@@ -140,6 +143,14 @@ def test_auto_is_free_until_it_opens_a_call_to_strict_tools(served, kind):
     assert {(content, bool(calls)) for content, calls in answers} == {("yes", False), ("", True)}
 
 
+def test_a_strict_call_in_a_list_does_not_pass_for_free_text(served):
+    ours = served["llama"]
+    form = ours.form(tools=TOOLS)
+    assert ours.answer(form, 0, "[1] {<|im_end|>") == ("[1] {", [])
+    with pytest.raises(BadInputError, match="cannot be followed"):
+        ours.answer(form, 0, '[{"name": "weather", "parameters": {"days": 99}}]<|im_end|>')
+
+
 def test_auto_is_refused_without_a_tool_format(served):
     with pytest.raises(ApiError, match='use "required"'):
         served["plain"].form(tools=TOOLS)
@@ -174,6 +185,7 @@ def chain(length):
         ({"guided_json": chain(2000)}, "guided_json: "),
         ({"guided_json": {"const": "a" * 300_000}}, "larger than"),
         ({"guided_regex": "(?<=a)b"}, "look-around"),
+        ({"guided_regex": "(?x) a  # first\n b"}, "no line break"),
         ({"guided_regex": "a\\"}, "guided_regex: "),
         ({"guided_regex": "(" * 5000 + ")" * 5000}, "guided_regex: "),
         ({"tools": [{"function": {"name": "f", "parameters": {"required": 1}}}], "tool_choice": "required"}, "tools: "),
@@ -291,6 +303,14 @@ def test_calls_are_read_from_an_answer(tags, text, content, calls):
 
 def test_reading_ends_with_the_first_call_if_only_one_is_allowed():
     assert read(TAGS, [f"<tool_call>{F}</tool_call><tool_call>{G}</tool_call> more"], False) == ("", CALLS[:1])
+
+
+@pytest.mark.parametrize(("text", "reason"), [(F, "tool_calls"), (F[:-3], "stop"), (F + F[:-3], "stop"), ("", "stop")])
+def test_an_answer_that_stops_inside_arguments_does_not_ask_for_the_call(text, reason):
+    reader, delta = CallReader([], {"f"}), Delta(0, "", [], "stop")
+    reader.add(text)
+    asyncio.run(_with_calls(reader, asyncio.Queue().put)(delta))
+    assert delta.finish_reason == reason
 
 
 FRAGMENTS = [*TAGS, "[TOOL_CALLS]", F, G, F[:28], "<tool", "[TOOL", *'{}[],"\\ \na']
