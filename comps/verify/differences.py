@@ -8,6 +8,7 @@ import numpy as np
 from ..common.tensors import Array
 from .trace import EMBEDDING, FINAL_NORM, IMAGE, LOGITS, OUTPUT, PIXELS
 
+_CLEAR_CONTRAST = 100  # a slight error of all rows may leave the first within the tolerance by chance
 _SUSPECTS = {
     part: suspects
     for parts, suspects in {
@@ -20,7 +21,7 @@ _SUSPECTS = {
         ("attended",): "the number of KV heads, the scale of the scores, or a window",
         ("attention",): "the out projection's name and bias",
         ("mlp",): "the activation, and the names of gate, up and down",
-        (OUTPUT,): "the layer's names, the number of heads and KV heads, and how its branches are added",
+        (OUTPUT,): "the layer's names, heads, KV heads and activation, and how its branches are added",
         (LOGITS,): "the head's name, whether it is tied, or a factor on it",
     }.items()
     for part in parts
@@ -56,7 +57,8 @@ class Difference:
 
     def explain(self, tolerance: float, alone: bool) -> str:
         """`alone` says that no earlier part of the same layer could be compared."""
-        if alone and self.part in (OUTPUT, LOGITS) and self.relative[0] <= tolerance:
+        first_row_agrees = self.relative[0] <= min(tolerance, self.worst / _CLEAR_CONTRAST)
+        if alone and self.part in (OUTPUT, LOGITS) and first_row_agrees:
             # Only attention treats the first row apart: rope leaves it as it is, and it attends to itself alone.
             return f"attention, since its {self.part} agrees at the first position. Check {_SUSPECTS['q_rope']}"
         suspects = _SUSPECTS[OUTPUT if alone and self.part == LOGITS else self.part]

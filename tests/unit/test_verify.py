@@ -110,6 +110,7 @@ def test_rope_in_adjacent_pairs_is_located(run, tiny_text, monkeypatch):
     [
         (with_spec(num_kv_heads=6), r"c_attn.weight has shape \[160, 96\]; config.json implies \[288, 96\]"),
         (with_spec(num_heads=12, num_kv_heads=4, head_dim=8), "first divergence: layer 0, in output"),
+        (with_spec(activation="gelu"), "first divergence: layer 0, in output"),
         (with_spec(mlp_bias=False), r"unexpected tensor transformer.h.0.mlp.c_fc.bias"),
         (lambda m: replace(m, stored_names=lambda name: m.stored_names(name)[:1]), "transformer.wte.weight is missing"),
         (
@@ -118,7 +119,15 @@ def test_rope_in_adjacent_pairs_is_located(run, tiny_text, monkeypatch):
         ),
         (with_names({"norm.bias": ["layers.0.out.bias", "norm.bias"]}), "divergence: from layer 3 to head, in logits"),
     ],
-    ids=["KV heads", "KV heads of the same size", "biases unloaded", "embedding unloaded", "one bias", "the last bias"],
+    ids=[
+        "KV heads",
+        "KV heads of the same size",
+        "exact GELU",
+        "biases unloaded",
+        "embedding unloaded",
+        "one bias",
+        "the last bias",
+    ],
 )
 def test_a_mistake_in_codeshell_is_caught(run, plant, mistake, message):
     plant("codeshell", mistake)
