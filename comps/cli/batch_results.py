@@ -71,13 +71,13 @@ class Results:
             for number, line in enumerate(file, 1):
                 row = self._row(number, line)
                 if row and not row["error"]:
-                    yield row, line.strip()
+                    yield row, _bare(line)
                 if not row or row["error"] or not line.endswith(b"\n"):
                     self._is_clean = False
 
     def _row(self, number: int, line: bytes) -> Json | None:
         """None for a blank line or half a row."""
-        text = line.rstrip(b"\0").strip()  # a loss of power can leave zeros
+        text = _bare(line)
         try:
             row: Json = json.loads(text)
             if row["id"].startswith(ID_PREFIX) and type(row["custom_id"]) in (str, int, type(None)) and "error" in row:
@@ -113,3 +113,7 @@ def _append(file: IO[bytes], line: bytes) -> None:
     rest = memoryview(line + b"\n")
     while rest:
         rest = rest[file.write(rest) :]
+
+
+def _bare(line: bytes) -> bytes:
+    return line.rstrip(b"\0").strip()  # a loss of power can leave zeros

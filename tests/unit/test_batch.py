@@ -1,6 +1,7 @@
 """`vlmesh batch` against a small server on loopback that echoes each request, or fails as it is told to."""
 
 import base64
+import itertools
 import json
 import os
 import threading
@@ -136,8 +137,8 @@ def test_results_cut_at_any_byte_are_resumed(server):
     run()
     whole = OUTPUT.read_bytes()
     first, error, last = whole.splitlines(keepends=True)
-    for size in range(len(whole) + 1):
-        OUTPUT.write_bytes(whole[:size] + b"\0" * (size % 2))
+    for size, zeros in itertools.product(range(len(whole) + 1), (b"", b"\0\0")):
+        OUTPUT.write_bytes(whole[:size] + zeros)
         kept = {name: row for name, row in (("a", first), ("é", last)) if row.strip() in whole[:size]}
         with Results(OUTPUT) as results:
             assert results.answered().keys() == kept.keys()
