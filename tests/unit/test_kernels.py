@@ -96,6 +96,15 @@ def test_activations(instruction_set, finish, function):
 
 
 @needs_kernels
+def test_more_threads_than_cores_lose_no_task():
+    library, matrix, rows = Kernels(9), Matrix(None, 640, 64, 8), normal(2, 9, 64)
+    library.place([matrix])
+    library.pack(matrix, 0, normal(640, 64))
+    expected = [product(some, normal(640, 64)) for some in rows]
+    assert all(np.array_equal(library.linear(rows[turn % 2], matrix), expected[turn % 2]) for turn in range(2000))
+
+
+@needs_kernels
 def test_shapes_that_do_not_fit_are_refused():
     library, matrix = Kernels(1), Matrix(None, 4, 8, 8)
     library.place([matrix])

@@ -20,7 +20,7 @@
 
 typedef struct {
     _Alignas(CACHE_LINE) _Atomic uint32_t value;
-    atomic_bool has_sleepers;
+    atomic_int num_sleepers;
 } Signal;
 
 typedef struct {
@@ -46,16 +46,16 @@ static int64_t now_ns(void) {
 }
 
 static void wake(Signal *signal) {
-    if (signal->has_sleepers && atomic_exchange(&signal->has_sleepers, false))
-        syscall(SYS_futex, &signal->value, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
+    if (signal->num_sleepers) syscall(SYS_futex, &signal->value, FUTEX_WAKE_PRIVATE, INT_MAX, NULL, NULL, 0);
 }
 
 static void await_change(Pool *pool, Signal *signal, uint32_t old) {
     int64_t deadline = now_ns() + SPIN_NS;
     for (int turn = 1; signal->value == old && pool->busy && (turn % 32 || now_ns() < deadline); turn++) relax();
     while (signal->value == old) {
-        signal->has_sleepers = true;
+        signal->num_sleepers++;
         syscall(SYS_futex, &signal->value, FUTEX_WAIT_PRIVATE, old, NULL, NULL, 0);
+        signal->num_sleepers--;
     }
 }
 
