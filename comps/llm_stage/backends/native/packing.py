@@ -31,7 +31,6 @@ class PackedDecoder:
             epsilon=spec.norm_eps,
             layers=layers,
         )
-        bits = 4 if config.precision.int4 else 8
         fused = {
             "qkv": ["q", "k", "v"],
             "out": ["out"],
@@ -44,6 +43,8 @@ class PackedDecoder:
                 setattr(layer, field, self._norm(f"layers.{number}.{module}"))
             for field, modules in fused.items():
                 names = [f"layers.{number}.{module}.weight" for module in modules]
+                # q, k and v are a sixth of the weights, and would cause half of int4's loss.
+                bits = 4 if config.precision.int4 and field != "qkv" else 8
                 setattr(layer, field, self._matrix(names, bits, gated="gate" in modules))
                 sources.append((getattr(layer, field), names))
         if config.has_head:
