@@ -34,7 +34,7 @@ class _Product(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         first, *second = self._matrices
         rows = self._library.linear(x.reshape(-1, x.shape[-1]).numpy(), first, self._activation, *second)
-        return torch.from_numpy(rows).unflatten(0, x.shape[:-1])
+        return torch.from_numpy(rows).reshape(*x.shape[:-1], -1)
 
 
 def _mlp_activation(module: nn.Module) -> Finish | None:
