@@ -51,7 +51,8 @@ class Scheduler:
     async def generate(self, **fields: Any) -> list[pb.GenerateResponse]:
         return [response async for response in self.submit(**fields)]
 
-    def needs_step_version_1(self) -> None:
+    async def needs_version_1(self) -> None:
+        skip_unless((await self.generate(max_tokens=1))[0].version, "its GenerateResponse.version is 0")
         stages = [member.stage for member in self.mesh.members if member.stage.HasField("layers")]
         skip_unless(all(stage.step_version for stage in stages), "a stage has step_version 0")
 
@@ -153,6 +154,23 @@ async def _streams(scheduler: Scheduler) -> None:
     expect_equal("the tokens for max_tokens 6", len(_tokens(responses)), 6)
 
 
+@CHECKS.add("GenerateResponse.fed", "if it is set, the other responses come in the gateway's feed, with their tag")
+async def _feeds(scheduler: Scheduler) -> None:
+    whole = _tokens(await scheduler.generate())
+    joined, incarnation = await scheduler.join()
+    try:
+        await joined.read()
+        call = scheduler.submit(feed={"incarnation": incarnation, "tag": 5})
+        skip_unless((await call.read()).fed, "it answers on the call, as it may")
+        responses: list[pb.GenerateResponse] = []
+        while not (responses and responses[-1].finish_reason):
+            responses += (await joined.read()).feed.responses
+    finally:
+        joined.cancel()
+    expect_equal("the tags", {response.tag for response in responses}, {5})
+    expect_equal("the tokens", _tokens(responses), whole)
+
+
 @CHECKS.add("Sampling", "each of several sequences gets the tokens of its own seed and index")
 async def _samples(scheduler: Scheduler) -> None:
     prompts = [_PROMPT * (1 + 3 * seed) for seed in range(4)]
@@ -223,14 +241,14 @@ async def _loses_image(scheduler: Scheduler) -> None:
 
 @CHECKS.add("GenerateRequest.rules", "they reach the last stage")
 async def _rules(scheduler: Scheduler) -> None:
-    scheduler.needs_step_version_1()
+    await scheduler.needs_version_1()
     responses = await scheduler.generate(sampling={}, rules={"logit_bias": {42: 1000}})
     expect_equal("the tokens under a bias for 42", _tokens(responses), [42] * 6)
 
 
 @CHECKS.add("GenerateResponse.logprobs", "one for each token, and once one for each prompt token but the first")
 async def _logprobs(scheduler: Scheduler) -> None:
-    scheduler.needs_step_version_1()
+    await scheduler.needs_version_1()
     responses = await scheduler.generate(sampling={"top_logprobs": 2}, prompt_logprobs=True)
     for response in responses:
         expect_equal("the alternatives", [len(x.top_ids) for x in response.logprobs], [2] * len(response.token_ids))
@@ -240,7 +258,7 @@ async def _logprobs(scheduler: Scheduler) -> None:
 
 @CHECKS.add("GenerateRequest.pooling", "the one response after the first has an embedding and FINISH_REASON_LENGTH")
 async def _pools(scheduler: Scheduler) -> None:
-    scheduler.needs_step_version_1()
+    await scheduler.needs_version_1()
     responses = await scheduler.generate(max_tokens=0, pooling=sequence_pb2.POOLING_MEAN)
     shape = [(bool(response.embedding), response.finish_reason) for response in responses]
     expect_equal("(embedding, finish reason)", shape, [(False, 0), (True, pb.FINISH_REASON_LENGTH)])
