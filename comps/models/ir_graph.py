@@ -118,7 +118,9 @@ def _weights(nodes: list[_Node]) -> Iterator[tuple[str, _Node]]:
         if node.kind == "MatMul" and _source(node.inputs[1]):
             if node.data.get("transpose_b") != "true":
                 raise _UnreadableError(f"the weight of {module} is stored transposed")
-            yield "lm_head.weight" if node in last and not match else f"{module}.weight", node.inputs[1]
+            # The head may have taken the name of the cast after it, which lies in no module or in the wrapper.
+            renamed = node in last and (not match or module == "model")
+            yield "lm_head.weight" if renamed else f"{module}.weight", node.inputs[1]
         elif node.kind == "Gather" and _source(node.inputs[0]):
             if node.inputs[1].chain(("Convert", "Reshape"))[-1].name == "input_ids":
                 yield f"{module}.weight", node.inputs[0]

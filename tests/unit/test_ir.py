@@ -102,9 +102,11 @@ def test_a_weight_that_was_left_uncompressed(folder):
     assert golden_error(Stages(folder, ["openvino"], [4]), folder) < 1e-4
 
 
-def test_an_exporter_that_doubles_the_prefix(folder):
-    replace_text(folder, "__module.", "__module.model.")
-    assert open_model(str(folder))[0].ir_tensors == read_ir(EXPORTS[1] / GRAPH_FILE)
+@pytest.mark.parametrize("export", EXPORTS, ids=lambda path: path.name)
+def test_an_exporter_that_doubles_the_prefix(export, tmp_path):
+    text = (export / GRAPH_FILE).read_text().replace("__module.", "__module.model.")
+    (tmp_path / GRAPH_FILE).write_text(text.replace('name="aten::', 'name="__module.model/aten::'))
+    assert read_ir(tmp_path / GRAPH_FILE) == read_ir(export / GRAPH_FILE)
 
 
 def test_a_graph_saved_on_windows_reads_the_same(folder):
