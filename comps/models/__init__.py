@@ -21,6 +21,7 @@ FAMILIES: dict[str, Family] = {
     "idefics3": idefics3.read,
     "internvl": internvl_hf.read,
     "internvl_chat": internvl.read,
+    "kclgpt": codeshell.read,  # what the base model's config calls it
     "mllama": mllama.read,
 }
 _DECODER_KEYS = ("text_config", "llm_config")

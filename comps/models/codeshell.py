@@ -79,6 +79,7 @@ def read(checkpoint: Checkpoint, values: Json) -> Model:
         norm="layer",
         gated=False,
     )
-    chat = _Chat(header="", separator="|<end>|", image="", system_message="", tokens=(), stop_tokens=())
+    # The publisher finds the string |end| in the control token <|end|> too, which for us has no text.
+    chat = _Chat(header="", separator="|<end>|", image="", system_message="", tokens=(), stop_tokens=("<|end|>",))
     stops = ("|<end>|", "|end|", "## human")
     return Model(spec, _NAMES.under(_PLACEMENT), fusions=(_QKV,), chat_format=chat, stop_strings=stops)

@@ -62,6 +62,18 @@ def test_chat_format(folder, turns, expected):
     assert prompts.codec.decode(list(prompt.token_ids)) == expected
 
 
+def test_the_base_model_has_another_model_type(folder):
+    tiny.edit_config(folder, model_type="kclgpt")
+    assert open_model(str(folder))[1].decoder == open_model(str(CODESHELL))[1].decoder
+
+
+def test_the_control_token_that_holds_a_stop_string_stops_too(folder):
+    tokenizer = tiny.tokenizer(None)
+    tokenizer.add_tokens(["<|end|>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    assert tokenizer.convert_tokens_to_ids("<|end|>") in Prompts(*open_model(str(folder))).vocabulary.stop_token_ids
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
