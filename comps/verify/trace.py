@@ -13,6 +13,8 @@ from ..models.spec import DecoderSpec
 
 PIXELS, IMAGE, EMBEDDING, FINAL_NORM, LOGITS = "pixels", "image", "embedding", "final_norm", "logits"
 OUTPUT = "output"
+_HEAD_PARTS = ("q", "k", "v", "q_norm", "k_norm", "q_rope", "k_rope", "attended")
+LAYER_PARTS = ("attention_norm", *_HEAD_PARTS, "attention", "mlp_norm", "mlp", OUTPUT)
 MAX_LOGIT_ROWS = 256
 
 
@@ -67,10 +69,17 @@ def read_recording(path: Path, spec: DecoderSpec) -> tuple[Prompt, Trace]:
     prompt = Prompt(take("input_ids", 1, None)[0].astype(np.int64).tolist())
     length, width = len(prompt.token_ids), spec.hidden_size
     tensors = {name: take(name, None, None) for name in stored if name.startswith("layers.")}
+    known = {part_name(layer, part) for layer in range(spec.num_layers) for part in LAYER_PARTS}
+    if unknown := sorted(tensors.keys() - known):  # else it would pass without being compared
+        raise VlmeshError(
+            f"{path}: {unknown[0]} is no part of our {spec.num_layers} layers; these are: {', '.join(LAYER_PARTS)}"
+        )
     tensors[LOGITS] = take("logits", 1, length, spec.vocab_size)[0, -MAX_LOGIT_ROWS:]
     if "layer_inputs" in stored:
         tensors[EMBEDDING], *outputs = take("layer_inputs", spec.num_layers, length, width)
         tensors |= {part_name(layer, OUTPUT): output for layer, output in enumerate(outputs)}
+    if "vision_embeddings" in stored and "pixel_values" not in stored:
+        raise VlmeshError(f"{path} has vision_embeddings, but no pixel_values for our tower to encode")
     if "pixel_values" in stored:
         if spec.cross_layers:
             raise VlmeshError(f"{path} has an image, which for a model with cross-attention needs transformers")

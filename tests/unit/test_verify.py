@@ -156,6 +156,21 @@ def test_recorded_parts_are_compared(run, tmp_path):
         run(CODESHELL, reference=str(path))
 
 
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [
+        ("layers.1.k_proj", "layers.1.k_proj is no part of our 4 layers"),
+        ("layers.4.k", "layers.4.k is no part"),
+        ("vision_embeddings", "no pixel_values"),
+    ],
+)
+def test_a_recorded_tensor_that_would_never_be_compared_is_refused(run, tmp_path, name, message):
+    tensors = load_file(CODESHELL / "expected.safetensors")
+    save_file(tensors | {name: np.ones((40, 32), np.float32)}, path := tmp_path / "parts.safetensors")
+    with pytest.raises(VlmeshError, match=message):
+        run(CODESHELL, reference=str(path))
+
+
 @pytest.mark.parametrize("backend", ["torch", "openvino"])
 def test_one_layer_is_loaded_at_a_time(run, backend, monkeypatch):
     alive, loads = weakref.WeakSet(), []
