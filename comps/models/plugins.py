@@ -42,7 +42,7 @@ def _guarded(entry: EntryPoint) -> Family:
                     raise TypeError(f"stored_names gives no tuple of names for {name}")
         except VlmeshError:
             raise
-        except Exception as error:  # it is another package's code
+        except (Exception, SystemExit) as error:  # it is another package's code
             reason = f"{type(error).__name__}: {one_line(error)}"
             raise VlmeshError(f"the plug-in {_describe(entry)} failed: {reason}") from error
         return model

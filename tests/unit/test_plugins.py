@@ -35,10 +35,11 @@ def install(tmp_path, monkeypatch):
     ("name", "source", "reason"),
     [
         ("needy", "import a_library_that_is_absent", "ModuleNotFoundError"),
+        ("quitter", "raise SystemExit(0)", "SystemExit"),
         ("empty_handed", "def read(checkpoint, config): pass", "TypeError: it returned a NoneType"),
         ("nameless", NAMELESS, "KeyError: 'embedding.weight'"),
     ],
-    ids=["import", "result", "names"],
+    ids=["import", "exit", "result", "names"],
 )
 def test_a_broken_plugin_is_named_and_harms_no_other_model(install, tmp_path, tiny_text, name, source, reason):
     install(name, source)
