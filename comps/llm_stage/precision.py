@@ -9,7 +9,7 @@ from ..common.settings import DTypeName
 
 Float = Literal["float32", "bfloat16", "float16"]
 
-_NATIVE_BYTES = {"int8": 1.02, "int4": 0.55}
+_NATIVE_BYTES = {"int8": 1.02, "int4": 0.7}
 
 
 @dataclass(frozen=True)
