@@ -1,5 +1,6 @@
 """What this process may use of its machine: a container's limits where there are some, else the host's."""
 
+import contextlib
 import ctypes
 import functools
 import math
@@ -63,6 +64,16 @@ def forbid_spinning() -> None:
     os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     os.environ.setdefault("KMP_BLOCKTIME", "0")
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+
+
+def give_way(niceness: int) -> None:
+    """Lowers the priority of all threads of this process, and of those that they start."""
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError):
+            os.setpriority(os.PRIO_PROCESS, thread.id, max(niceness, os.getpriority(os.PRIO_PROCESS, thread.id)))
+    if os.getsid(0) == os.getpid():  # Linux may share cores out between sessions first, as `serve` starts one each
+        with contextlib.suppress(OSError):
+            Path("/proc/self/autogroup").write_text(str(niceness))
 
 
 def return_large_buffers(least_bytes: int = 1 << 20) -> None:

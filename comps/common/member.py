@@ -20,6 +20,7 @@ from .tasks import run_together, until_beat
 log = logging.getLogger(__name__)
 
 REMINDER_S = 60.0
+REFUSAL_S = 1.0  # a scheduler refuses at once, so a call that lasts this long was accepted
 
 
 def new_member(role: pb.Role) -> pb.Member:
@@ -46,6 +47,7 @@ class MeshClient:
         member: pb.Member,
         on_directive: Callable[[pb.Directive], None] = lambda directive: None,
         on_disconnect: Callable[[], None] = lambda: None,
+        on_joined: Callable[[], None] = lambda: None,
     ) -> None:
         self.address = scheduler
         self.leaders = LeaderWatch(scheduler)
@@ -55,6 +57,7 @@ class MeshClient:
         self._member = member
         self._on_directive = on_directive
         self._on_disconnect = on_disconnect
+        self._on_joined = on_joined
         self._reports: asyncio.Queue[pb.Report] | None = None
 
     def report(self, report: pb.Report) -> None:
@@ -79,9 +82,11 @@ class MeshClient:
                 call = membership_pb2_grpc.MembershipStub(channel).Join(metadata=rpc.credentials())
                 self.channel, self._reports = channel, asyncio.Queue()
                 self.announce()
+                accepted = asyncio.get_running_loop().call_later(REFUSAL_S, self._on_joined)
                 try:
                     await run_together(self._talk(call, self._reports), self._beat(), self.leaders.wait_while(leader))
                 finally:
+                    accepted.cancel()
                     self.channel = self._reports = None
             log.info("left the scheduler at %s", leader.address)
             self._on_disconnect()

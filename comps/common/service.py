@@ -32,6 +32,7 @@ class Endpoint:
 
     def __init__(self, role: pb.Role, settings: GrpcServiceSettings) -> None:
         self.member = new_member(role)
+        self._has_joined = not settings.ready_once_joined
         self.server = rpc.new_server()
         self._health = health.aio.HealthServicer()
         self._health_update: asyncio.Task[None] | None = None
@@ -48,7 +49,13 @@ class Endpoint:
         )
 
     def ready(self) -> bool:
-        return self.member.state in (pb.STATE_SERVING, pb.STATE_STANDBY)
+        return self._has_joined and self.member.state in (pb.STATE_SERVING, pb.STATE_STANDBY)
+
+    def note_joined(self) -> None:
+        """It holds for good: a service that has shown that it fits the mesh is not to blame for a lost scheduler."""
+        if not self._has_joined:
+            self._has_joined = True
+            self.set_state(self.member.state)
 
     async def start(self, state: pb.State) -> None:
         self.set_state(state)
@@ -77,7 +84,7 @@ async def serve_calls(
     endpoint: Endpoint, scheduler: str, drain_timeout_s: float, finish_work: Callable[[], Awaitable[object]]
 ) -> None:
     """The life of a service that only answers calls. On SIGTERM it gives notice, then finishes its work."""
-    mesh = MeshClient(scheduler, endpoint.member)
+    mesh = MeshClient(scheduler, endpoint.member, on_joined=endpoint.note_joined)
 
     async def drain() -> None:
         endpoint.set_state(pb.STATE_DRAINING)

@@ -165,6 +165,9 @@ class ServiceSettings(TlsOptions):
 class GrpcServiceSettings(ServiceSettings):
     port: Port = Field(0, description="The gRPC port; 0 takes a free one.")
     metrics_port: Port = Field(0, description="The port of /metrics, /health and /live; 0 takes a free one.")
+    ready_once_joined: bool = Field(
+        False, description="Fail /health until a scheduler has first accepted this service, or a scheduler's Redis has."
+    )
 
 
 class MemberOptions(Settings):

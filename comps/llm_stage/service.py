@@ -56,7 +56,7 @@ class Stage(stage_pb2_grpc.StageServicer):
         self._loader = loader
         self._status = endpoint.member.stage
         self._status.CopyFrom(loader.offer())
-        self.mesh = MeshClient(scheduler, endpoint.member, self._on_directive, self._leave_post)
+        self.mesh = MeshClient(scheduler, endpoint.member, self._on_directive, self._leave_post, endpoint.note_joined)
         self._images = ImageStore(loader.model.decoder.hidden_size, self.mesh.report)
         self._compute_thread = ThreadPoolExecutor(1, "compute")
         self._assignments: asyncio.Queue[tuple[pb.Assignment, bool]] = asyncio.Queue()

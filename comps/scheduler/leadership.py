@@ -118,6 +118,7 @@ class Leadership:
             return None
         if not self._reachable:
             log.info("%s is back", self._store.name)
+        self._endpoint.note_joined()
         self._reachable, self._highest_epoch = True, max(self._highest_epoch, lease.epoch)
         return lease
 

@@ -17,6 +17,9 @@ from .encoder import Encoder
 from .settings import CPU_MAX_IMAGE_TILES, EncoderSettings
 from .towers import load_tower
 
+# Against a stage on the same cores it gets a third of the time, so streams go on while images still do.
+_NICENESS = 3
+
 
 class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
     def __init__(self, encoder: Encoder, max_auto_tiles: int | None) -> None:
@@ -60,6 +63,8 @@ def _load(settings: EncoderSettings) -> tuple[str, EncoderService]:
     gpus = select_gpus(settings, 1)
     device = f"cuda:{gpus[0].index}" if gpus else "cpu"
     tower = load_tower(checkpoint, model.vision, settings.dtype, settings.threads or host.default_threads(), device)
+    if not gpus:
+        host.give_way(_NICENESS)
     encoder = Encoder(
         model.vision, tower, checkpoint.revision, settings.encoder_cache_memory, settings.max_image_pixels
     )

@@ -91,14 +91,20 @@ class TokenCheck(grpc.ServerInterceptor):
 
 
 class Probes(BaseHTTPRequestHandler):
-    """It listens only once it can work, so it is ready whenever it is alive. It has no metrics."""
+    """It is ready once a scheduler has accepted it, so it never replaces a tokenizer that works. It has no metrics."""
+
+    joined = False
 
     def do_GET(self):
-        self.send_response(200 if self.path in ("/live", "/health", "/metrics") else 404)
+        self.send_response({"/live": 200, "/metrics": 200, "/health": 200 if self.joined else 503}.get(self.path, 404))
         self.end_headers()
 
     def log_message(self, *_):
         pass
+
+
+def join(host, port):
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def open_channel(address):
@@ -110,7 +116,7 @@ def find_leader(names):
     pulses = []
     for host, _, port in (name.rpartition(":") for name in names.split(",")):
         for *_, (ip, *_) in socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM):
-            address = f"[{ip}]:{port}" if ":" in ip else f"{ip}:{port}"
+            address = join(ip, port)
             with open_channel(address) as channel:
                 stub = membership_pb2_grpc.MembershipStub(channel)
                 try:
@@ -141,6 +147,7 @@ def stay_joined(names, member, changed):
                             reports.put(membership_pb2.Report(status=member))
                             changed.wait(leader[3] / 4)
                             changed.clear()
+                            Probes.joined |= call.is_active()  # a refusal would have ended it by now
                     finally:
                         reports.put(None)
                     if call.done():
@@ -157,8 +164,9 @@ def main(role=ChatMl):
     server = grpc.server(ThreadPoolExecutor(8), interceptors=[TokenCheck()])
     tokenizer_pb2_grpc.add_TokenizerServicer_to_server(role(str(checkpoint.folder / "tokenizer.json")), server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
-    port = server.add_insecure_port(f"{host}:{setting('VLMESH_PORT', '0')}")
+    port = server.add_insecure_port(join(host, setting("VLMESH_PORT", "0")))
     server.start()
+    ThreadingHTTPServer.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
     probes = ThreadingHTTPServer((host, int(setting("VLMESH_METRICS_PORT", "0"))), Probes)
     own = setting("VLMESH_ADVERTISE_HOST") or (
         socket.gethostbyname(socket.gethostname()) if host == "0.0.0.0" else host
@@ -167,8 +175,8 @@ def main(role=ChatMl):
         incarnation=secrets.token_hex(8),
         role=membership_pb2.ROLE_TOKENIZER,
         state=membership_pb2.STATE_SERVING,
-        address=f"{own}:{port}",
-        metrics_address=f"{own}:{probes.server_port}",
+        address=join(own, port),
+        metrics_address=join(own, probes.server_port),
         pid=os.getpid(),
         version="example",
         model_revision=checkpoint.revision,

@@ -1,15 +1,18 @@
 """What the gateway and the other services show of a mesh with images."""
 
 import asyncio
+import contextlib
 from pathlib import Path
 
 import grpc
+import httpx
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from support.mesh import OpenRequest, frozen, token_ids, wait_for
+from support.mesh import OpenRequest, Process, frozen, token_ids, wait_for
 from support.pictures import file_bytes, noise, user
 from vlmesh.common import rpc
+from vlmesh.common.network import free_port
 from vlmesh.v1 import scheduler_pb2, scheduler_pb2_grpc, stage_pb2, stage_pb2_grpc
 
 
@@ -120,3 +123,22 @@ def test_a_stage_drops_steps_of_an_old_epoch_and_repeated_ones(api, vlm_referenc
         stage_pb2_grpc.StageStub(channel).Run(iter(frames), timeout=30)
     assert api.metric("llm-stage", "vlmesh_stage_tokens_total") == rows
     assert token_ids(api.complete(prompt)) == vlm_reference.complete(prompt)
+
+
+def test_with_ready_once_joined_readiness_waits_for_the_store_and_the_scheduler(tiny_text, redis_server):
+    url, redis = redis_server
+    port, *probes = (free_port() for _ in range(3))
+    env = {"VLMESH_READY_ONCE_JOINED": "true", "VLMESH_SCHEDULER": f"127.0.0.1:{port}"}
+
+    def statuses():
+        with contextlib.suppress(httpx.TransportError):
+            return [httpx.get(f"http://127.0.0.1:{n}/health", trust_env=False).status_code for n in probes]
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(Process("tokenizer", tiny_text, "--metrics-port", probes[0], env=env))
+        with frozen(redis.pid):
+            flags = ["--port", port, "--metrics-port", probes[1], "--redis-url", url]
+            scheduler = stack.enter_context(Process("scheduler", tiny_text, *flags, env=env))
+            wait_for(lambda: "cannot reach" in scheduler.log, "the scheduler to miss its store")
+            assert wait_for(statuses, "both to be alive") == [503, 503]
+        wait_for(lambda: statuses() == [200, 200], "both to be ready")

@@ -10,4 +10,5 @@ stage:
   tolerations: [{key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}]
 modelCache:  # so that a pod that is replaced need not download its shards again
   kind: shared
+  storageClass: ""  # name one that has ReadWriteMany: most clusters' default class does not
   size: 100Gi

@@ -15,6 +15,8 @@
 {{- $s = merge $s (dict "model" $v.model "revision" $v.revision) -}}
 {{- if eq .name "gateway" -}}
   {{- $s = set (omit $s "metrics-port" "model" "revision") "port" 8000 -}}
+{{- else -}}
+  {{- $_ := set $s "ready-once-joined" true -}}
 {{- end -}}
 {{- if eq .name "scheduler" -}}
   {{- $_ := set $s "pipeline-parallel-size" $v.stage.pipelineParallelSize -}}
