@@ -6,6 +6,7 @@ from support.pictures import noise, user
 
 CHAT = [user(noise(96, 64), "what is in this picture")]
 ANY_USER = for_services(("gateway", *MODEL_SERVICES), user="54321:54321")
+PATIENT = for_services(environment={"HF_HUB_DOWNLOAD_TIMEOUT": "600"})  # so that only the kill ends a download
 
 
 def probe(container, *arguments):
@@ -19,11 +20,12 @@ def cached_files(container):
 def test_a_slow_first_download_that_is_killed_and_then_an_offline_start(new_project, hub, tiny_vlm, vlm_reference):
     hub.add("org/gated", tiny_vlm, gated=True)
     hub.stall()
-    with new_project(FLOAT32, ANY_USER, MODEL="org/gated", HF_TOKEN=f"{hub.token}\n") as project:
+    with new_project(FLOAT32, ANY_USER, PATIENT, MODEL="org/gated", HF_TOKEN=f"{hub.token}\n") as project:
         project.up()
         poll(lambda: hub.stalled.is_set() and len(project.stages()) == 2, "loading")
         loading = project.containers("gateway", "vision-encoder", "llm-stage")
-        assert [(probe(container, "live"), probe(container)) for container in loading] == [(True, False)] * 4
+        poll(lambda: all(probe(container, "live") for container in loading), "all to have imported their libraries")
+        assert [probe(container) for container in loading] == [False] * 4
         assert not [name for name in cached_files(loading[1]) if name.endswith(".safetensors")]
 
         address = next(r.client for r in hub.requests if r.method == "GET" and r.path.endswith(".safetensors"))
