@@ -16,6 +16,7 @@ _IMAGE_DEFAULTS = ("Cmd", "Entrypoint", "Healthcheck", "StopSignal", "User", "Wo
 # Another maker's image may lack these defaults of ours, so a replacement is given them.
 _KEPT_VARIABLES = ("VLMESH_", "HF_")
 _DRAIN_S = 130
+_NEXT = "-next"
 
 
 @contextlib.contextmanager
@@ -96,12 +97,12 @@ class Container:
         first, *others = aliases  # older engines take only one network at first
         config["HostConfig"]["NetworkMode"] = first
         config["NetworkingConfig"] = {"EndpointsConfig": {first: {"Aliases": aliases[first]}}}
-        name = f"{self.name}-next"
+        name = self.name + _NEXT
         try:
             successor = Container(self._api, self._api.create_container_from_config(config, name)["Id"])
         except APIError as error:
             if error.status_code == 409:
-                raise VlmeshError(f"another swap is under way; if not, run: docker rm --force {name}") from None
+                raise _under_way(name) from None
             raise
         for network in others:
             self._api.connect_container_to_network(successor.id, network, aliases=aliases[network])
@@ -111,6 +112,10 @@ class Container:
         self._api.update_container(self.id, restart_policy=old.state["HostConfig"]["RestartPolicy"])
         old.remove()
         self._api.rename(self.id, old.name)
+
+
+def _under_way(name: str) -> VlmeshError:
+    return VlmeshError(f"another swap is under way; if not, run: docker rm --force {name}")
 
 
 def _variables(config: Json) -> dict[str, str]:
@@ -162,6 +167,8 @@ class Engine:
     def find(self, service: str, project: str | None) -> list[Container]:
         """The same, but there must be some, and all of one project."""
         containers = self.running(service, project)
+        if successors := [container.name for container in containers if container.name.endswith(_NEXT)]:
+            raise _under_way(successors[0])
         if not containers:
             services = sorted({entry["Labels"].get(_SERVICE, "") for entry in self._entries(project)})
             known = f"these do: {', '.join(services)}" if services else "start it with `docker compose up`"

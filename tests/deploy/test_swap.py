@@ -9,7 +9,7 @@ import pytest
 
 from support.compose import FLOAT32, Load, for_services, poll
 from support.hub import MockHub
-from support.mesh import token_ids
+from support.mesh import Process, token_ids
 from support.pictures import noise, user
 
 CHATS = [
@@ -177,6 +177,17 @@ def test_a_swap_to_a_broken_image_changes_nothing(project, load, images, variant
             assert reason in done.stderr
             assert identities(project) == before
     assert project.api.describe()["epoch"] == epoch
+
+
+def test_a_second_swap_is_refused_and_an_interrupted_one_is_undone(project, images):
+    before = identities(project)
+    arguments = ("swap", "tokenizer", "--image", images["tokenizer"], "--project", project.name)
+    with Process(*arguments, "--env=VLMESH_SCHEDULER=127.0.0.1:1") as first:  # it never joins
+        poll(lambda: [c.status for c in project.containers("tokenizer")] == ["running"] * 2, "the replacement")
+        assert "another swap is under way" in project.swap("tokenizer", images["tokenizer"]).stderr
+        first.popen.terminate()
+        assert first.popen.wait(120) == 130
+    assert identities(project) == before
 
 
 def test_a_stage_that_joins_but_cannot_load_its_layers_gives_way_to_the_old_one(project, load, images):
