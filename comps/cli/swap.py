@@ -45,7 +45,9 @@ def run(settings: SwapSettings) -> None:
         raise VlmeshError("swap needs the Docker SDK, which our images leave out; run it on the host") from None
     from .swap_steps import swap
 
-    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the swap is undone, as after Ctrl-C
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            signal.signal(number, signal.default_int_handler)  # so that the swap is undone, as after Ctrl-C
     swap(settings, settings.service, settings.image)
 
 

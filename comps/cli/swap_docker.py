@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import docker
-from docker.errors import APIError, DockerException, ImageNotFound
+from docker.errors import APIError, DockerException, ImageNotFound, NotFound
 
 from ..common.errors import ERROR_PREFIX, VlmeshError
 
@@ -81,7 +81,8 @@ class Container:
         self._api.stop(self.id, timeout=self.state["Config"].get("StopTimeout") or _DRAIN_S)
 
     def remove(self) -> None:
-        self._api.remove_container(self.id, v=True, force=True)
+        with contextlib.suppress(NotFound):
+            self._api.remove_container(self.id, v=True, force=True)
 
     def create_successor(self, image: str, variables: list[str], with_ports: bool) -> "Container":
         """A copy with another image, not yet started. It is never restarted until it has taken this one's place."""
@@ -115,7 +116,7 @@ class Container:
 
 
 def _under_way(name: str) -> VlmeshError:
-    return VlmeshError(f"another swap is under way; if not, run: docker rm --force {name}")
+    return VlmeshError(f"another swap is under way; if not, run `docker rm --force {name}` and `docker compose up`")
 
 
 def _variables(config: Json) -> dict[str, str]:

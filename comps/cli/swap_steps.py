@@ -1,6 +1,7 @@
 """The steps of a swap, and how each is undone."""
 
 import asyncio
+import contextlib
 import time
 
 from ..common.errors import VlmeshError
@@ -70,10 +71,13 @@ class _Swap:
                 new.start()
             self._wait_for(new, self._handover_s)
         except BaseException as error:
-            new.remove()
-            self._bring_back()
+            try:
+                new.remove()
+            finally:
+                self._bring_back()
             raise self._failure(error, f"{old.name} was started again") from None
-        new.take_place_of(old)
+        with docker_errors(f"{new.name} serves, but cannot take the name and restart policy of {old.name}"):
+            new.take_place_of(old)
         self._say(f"now runs {self._image}")
 
     def _bring_back(self) -> None:
@@ -121,11 +125,17 @@ class _Swap:
     def _failure(self, error: BaseException, outcome: str) -> BaseException:
         if isinstance(error, VlmeshError):
             return VlmeshError(f"{self._image} cannot replace {self._old.name}: {error}; {outcome}")
-        print(outcome, flush=True)
+        _print(outcome)
         return error
 
     def _say(self, text: str) -> None:
-        print(f"{self._old.name}: {text}", flush=True)
+        _print(f"{self._old.name}: {text}")
+
+
+def _print(line: str) -> None:
+    """A terminal that has hung up must not keep a swap from being undone."""
+    with contextlib.suppress(OSError):
+        print(line, flush=True)
 
 
 async def _describe(options: ClientOptions) -> Json:

@@ -1,5 +1,5 @@
 # docker compose -f compose.yaml -f compose.gpu.yaml up
-# Each stage and standby claims GPUs of its own. The encoder shares the first, or takes ENCODER_GPU.
+# Each stage and standby claims GPUs of its own. The encoder shares the first, or has ENCODER_GPU to itself.
 
 x-cuda-build: &cuda-build
   args:
@@ -19,6 +19,7 @@ x-stage: &stage
     # The rest is the encoder's.
     VLMESH_GPU_MEMORY_UTILIZATION: ${VLMESH_GPU_MEMORY_UTILIZATION:-0.75}
     GPU_CLAIMS: /claims
+    ENCODER_GPU:
   volumes: [gpu-claims:/claims]
   ulimits: { memlock: -1 }
   deploy: *gpus

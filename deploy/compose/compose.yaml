@@ -35,6 +35,9 @@ x-environment: &environment
 x-model-environment: &model-environment
   <<: *environment
   VLMESH_MODEL: ${LLM_MODEL_ID:-${MODEL:?set MODEL in .env}}
+  # Our images default to these. Another maker's image that is swapped in needs to be told.
+  VLMESH_PORT: "50051"
+  VLMESH_METRICS_PORT: "9090"
   HF_TOKEN:
   HF_ENDPOINT:
   HF_HUB_OFFLINE:

@@ -41,7 +41,7 @@ def test_variables_reach_the_services():
     )
     assert [project[name]["deploy"]["replicas"] for name in ("llm-stage", "standby")] == [3, 2]
     assert project["scheduler"]["environment"]["VLMESH_PIPELINE_PARALLEL_SIZE"] == "3"
-    wanted = {"VLMESH_MODEL": "org/model", "VLMESH_BACKEND": "torch", "HF_TOKEN": "t"}
+    wanted = {"VLMESH_MODEL": "org/model", "VLMESH_BACKEND": "torch", "HF_TOKEN": "t", "VLMESH_METRICS_PORT": "9090"}
     assert wanted.items() <= project["standby"]["environment"].items()
     gateway = project["gateway"]
     assert (gateway["ports"][0]["published"], gateway["ports"][0]["target"]) == ("9399", 8000)
@@ -68,9 +68,10 @@ def test_the_gpu_override_and_the_monitoring_profile():
 
 def test_stages_claim_different_gpus(tmp_path):
     claim = runpy.run_path(str(ROOT / "deploy/image/bin/vlmesh-claim-gpus"))["claim"]
-    assert [claim(tmp_path, 5, 2), claim(tmp_path, 5, 2)] == [[0, 1], [2, 3]]
+    usable = [0, 2, 3, 4, 5]
+    assert [claim(tmp_path, usable, 2), claim(tmp_path, usable, 2)] == [[0, 2], [3, 4]]
     with pytest.raises(VlmeshError, match=r"needs 2 GPU.* 1 of 5 are free"):
-        claim(tmp_path, 5, 2)
+        claim(tmp_path, usable, 2)
 
 
 def test_push_builds_every_image_before_it_pushes_any(tmp_path):
