@@ -2,7 +2,9 @@
 
 import platform
 import sys
+import zlib
 from glob import glob
+from pathlib import Path
 
 from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
@@ -30,12 +32,14 @@ class BuildInTurn(build_ext):
 
 def kernels(name: str, flags: list[str]) -> Extension:
     """A plain shared library for ctypes. It uses nothing of Python's, so one build serves every version."""
+    checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path("comps/kernels/src").glob("*.[ch]"))))
     return Extension(
         f"vlmesh.kernels._{name}",
         sorted(glob("comps/kernels/src/*.c")),
         depends=sorted(glob("comps/kernels/src/*.h")),
         extra_compile_args=[*FLAGS, *flags, "-pthread"],
         extra_link_args=["-pthread"],
+        define_macros=[("SOURCE_CHECKSUM", f"{checksum}u")],
         libraries=["m"],
         py_limited_api=True,
         optional=True,

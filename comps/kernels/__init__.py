@@ -8,6 +8,7 @@ from pathlib import Path
 from ..common.errors import VlmeshError
 
 VARIABLE = "VLMESH_INSTRUCTION_SET"
+REBUILD = "install vlmesh again, in a checkout by `rm .venv/installed && make setup`"
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
@@ -39,7 +40,7 @@ def unavailable() -> str:
     if not _cpu_flags() >= _AVX2:
         return "the native kernels need Linux and an x86-64 CPU with AVX2"
     if not instruction_sets():
-        return "the native kernels were not built; install a C compiler, then vlmesh again"
+        return f"the native kernels were not built; get a C compiler and {REBUILD}"
     return ""
 
 

@@ -3,20 +3,24 @@
 import ctypes
 import functools
 import weakref
+import zlib
 from collections.abc import Sequence
-from ctypes import POINTER, c_int, c_size_t, c_void_p
+from ctypes import POINTER, c_int, c_size_t, c_uint32, c_void_p
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..common.errors import VlmeshError
 from ..common.tensors import BFLOAT16, Array
-from . import instruction_set, library_path, unavailable
+from . import REBUILD, instruction_set, library_path, unavailable
 from .memory import empty_rows, reserve
 from .structs import Decoder, Finish, Matrix, Step
 
+_SOURCES = Path(__file__).with_name("src")
 _FORMATS = {np.dtype(np.float32): 0, np.dtype(np.float16): 1, BFLOAT16: 2}
 _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
+    "source_checksum": (c_uint32, []),
     "pool_new": (c_void_p, [c_int]),
     "pool_free": (None, [c_void_p]),
     "matrix_bytes": (c_size_t, [POINTER(Matrix)]),
@@ -30,10 +34,16 @@ _SIGNATURES: dict[str, tuple[Any, list[Any]]] = {
 
 @functools.cache
 def _load(name: str) -> ctypes.CDLL:
-    library = ctypes.CDLL(str(library_path(name)))
-    for function, (result, arguments) in _SIGNATURES.items():
-        getattr(library, function).restype = result
-        getattr(library, function).argtypes = arguments
+    try:
+        library = ctypes.CDLL(str(library_path(name)))
+        for function, (result, arguments) in _SIGNATURES.items():
+            getattr(library, function).restype = result
+            getattr(library, function).argtypes = arguments
+    except (OSError, AttributeError) as error:
+        raise VlmeshError(f"the native kernels cannot be loaded ({error}); {REBUILD}") from None
+    sources = b"".join(path.read_bytes() for path in sorted(_SOURCES.glob("*.[ch]")))
+    if sources and zlib.crc32(sources) != library.source_checksum():
+        raise VlmeshError(f"the native kernels were built from other sources than those in {_SOURCES}; {REBUILD}")
     return library
 
 

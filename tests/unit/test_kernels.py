@@ -12,7 +12,7 @@ import pytest
 from vlmesh import kernels
 from vlmesh.common.errors import VlmeshError
 from vlmesh.common.tensors import BFLOAT16
-from vlmesh.kernels.library import Kernels
+from vlmesh.kernels.library import Kernels, _load
 from vlmesh.kernels.structs import Finish, Matrix
 
 needs_kernels = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
@@ -75,6 +75,13 @@ def test_zeros_stay_zeros(instruction_set, bits):
     assert np.abs(ours[:, 2]).max() < 1e-20
 
 
+@pytest.mark.parametrize("bits", [8, 4])
+def test_a_weight_that_is_not_finite_shows_in_its_output(instruction_set, bits):
+    weights = normal(3, 128)
+    weights[0, 37], weights[2, 100] = np.nan, np.inf
+    assert np.isfinite(product(normal(1, 128), weights, bits=bits)).tolist() == [[False, True, False]]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float64])
 def test_weights_of_any_type_are_rounded_alike(instruction_set, dtype):
     rows, weights = normal(3, 100), normal(40, 100).astype(dtype)
@@ -119,6 +126,15 @@ def test_shapes_that_do_not_fit_are_refused():
 def test_an_unknown_instruction_set_is_named(monkeypatch):
     monkeypatch.setenv(kernels.VARIABLE, "neon")
     with pytest.raises(VlmeshError, match=r"VLMESH_INSTRUCTION_SET is 'neon'.*avx2"):
+        Kernels(1)
+
+
+@needs_kernels
+def test_a_build_of_other_sources_is_refused(tmp_path, monkeypatch):
+    (tmp_path / "decoder.c").write_text("newer")
+    monkeypatch.setattr("vlmesh.kernels.library._SOURCES", tmp_path)
+    _load.cache_clear()
+    with pytest.raises(VlmeshError, match=r"other sources.*make setup"):
         Kernels(1)
 
 

@@ -3,6 +3,9 @@
 
 #include <stdlib.h>
 
+// From setup.py. It lets library.py refuse a build of other sources, whose structures may differ.
+EXPORT uint32_t source_checksum(void) { return SOURCE_CHECKSUM; }
+
 struct Scratch {
     Piece pieces[MAX_ROWS];
     Rounded *rounded, *inner;  // the latter for the MLP's activations

@@ -89,12 +89,13 @@ static void pack_row(const Packing *job, int row) {
     int panel = output / panel_outputs(matrix), slot = output % panel_outputs(matrix) + half * LANES;
     PanelHead *head = head_at(matrix, panel);
     Floats x[GROUP_VECTORS];
-    float peak = 1e-30f;
+    float peak = 1e-30f, poison = 0;  // the latter becomes NaN if a weight is not finite, and so do the row's results
     for (int group = 0; group < num_groups(matrix); group++) {
         read_group(x, job, row, group);
         if (largest_magnitude(x) > peak) peak = largest_magnitude(x);
+        poison += x[0][0] * 0;  // after the rotation it depends on the whole group
     }
-    head->scales[slot] = peak / 127;
+    head->scales[slot] = peak / 127 + poison;
     head->biases[slot] = job->biases ? job->biases[row] : 0;
     for (int group = 0; group < num_groups(matrix); group++) {
         read_group(x, job, row, group);
