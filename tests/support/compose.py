@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import secrets
 import subprocess
 import sys
@@ -9,6 +10,7 @@ import tempfile
 import threading
 import time
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 
@@ -39,7 +41,10 @@ class Project:
         self.name = f"vlmesh-test-{secrets.token_hex(3)}"
         self.api = Api(port := free_port())
         self.variables = {"LVM_PORT": str(port), "HF_TOKEN": "", "HF_HUB_OFFLINE": "0", "LLM_MODEL_ID": ""}
-        self.variables |= dict.fromkeys(("http_proxy", "https_proxy", "no_proxy"), "") | variables
+        if "http_proxy" in os.environ:  # not else: even an empty proxy variable changes the keys of the build cache
+            hub = urlsplit(variables["HF_ENDPOINT"]).hostname
+            self.variables["no_proxy"] = f"{os.environ.get('no_proxy', '')},{hub}"
+        self.variables |= variables
         self.overrides = list(overrides)
         self._program = program
         self._engine = engine
