@@ -47,7 +47,7 @@ class Encoder:
     def __init__(self, vision: Vision, tower: Tower, revision: str, cache_bytes: int, max_pixels: int) -> None:
         self._vision = vision
         self._tower = tower
-        self._salt = f"{revision} {tower.dtype} {DECODER}"
+        self._salt = f"{revision} {tower.arithmetic} {DECODER}"
         self._max_pixels = max_pixels
         self._sizes: LruCache[tuple[int, int]] = LruCache(_KNOWN_SIZES)  # a chat sends its images again each turn
         self._embeddings: LruCache[Array] = LruCache(cache_bytes)

@@ -58,7 +58,7 @@ def env(collector, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def api(tiny_vlm, env):
-    with serve(tiny_vlm, f"--api-key {KEY} --max-media-size 0 --max-model-len 1024", env) as api:
+    with serve(tiny_vlm, f"--api-key {KEY} --max-media-size 0 --max-model-len 1024 --dtype float32", env) as api:
         api.http.headers.update(AUTH)
         yield api
 

@@ -12,13 +12,13 @@ from vlmesh.common.network import free_port
 
 
 def test_serve_shows_its_map_and_ctrl_c_leaves_no_process(tiny_text):
-    with serve(tiny_text, "--enforce-eager --quantization int8", env={"VLMESH_MAX_MODEL_LEN": "99"}) as api:
+    with serve(tiny_text, "--enforce-eager --trust-remote-code --quantization int8", env={"VLMESH_MAX_MODEL_LEN": "99"}) as api:
         mesh, log = api.describe(), api.process.log
         assert mesh["max_model_len"] == 99
         assert Path(mesh["store"].removeprefix("unix://")).parent.stat().st_mode & 0o077 == 0
         assert api.redis_process()
         assert len(api.children) == 6
-        for text in ("--enforce-eager: No effect", "is serving", "llm-stage 1", "0:2", f"curl {api.url}/v1/chat"):
+        for text in ("--trust-remote-code: No effect", "is serving", "llm-stage 1", "0:2", f"curl {api.url}/v1/chat"):
             assert text in log
         os.killpg(api.process.popen.pid, signal.SIGINT)  # as a terminal does
         assert api.process.popen.wait(60) == 0
@@ -40,7 +40,7 @@ def test_without_redis_the_store_is_in_memory_and_children_die_with_serve(tiny_t
         ("--pipeline-parallel-size 0", "--pipeline-parallel-size 0: it should be greater than or equal to 1"),
         ("--pipeline-parallel-size 5", "more than the model's 4 layers"),
         ("--backend openvino,torch --pipeline-parallel-size 3", "2 back ends for 3 stages"),
-        ("--backend torch --quantization int8", "needs the openvino back end"),
+        ("--backend torch --quantization int8", "needs the native or the openvino back end"),
         ("--tensor-parallel-size 3", "these sizes do: 1, 2, 4"),
         ("--memory 0.1,0.1", "the model does not fit 2 stage(s)"),
         ("--kv-cache-memory 64KiB --max-model-len 4000", "--max-model-len 4000 does not fit"),

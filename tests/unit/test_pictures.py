@@ -269,7 +269,7 @@ def test_a_damaged_heic_or_avif_is_a_picture_or_a_clear_error(data, at, junk):
 
 def prepare(data):
     async def run():
-        tower = SimpleNamespace(dtype="float32")
+        tower = SimpleNamespace(arithmetic="float32")
         async with encoder.Encoder(Idefics3Vision(16, 64, True, 4), tower, "r", 0, 10**6).prepare(data, None) as result:
             return result
 
