@@ -1,5 +1,6 @@
 """The CPU, and what it can do at best."""
 
+import itertools
 import re
 import time
 from collections.abc import Callable
@@ -18,14 +19,14 @@ def run(rounds: int) -> Section:
     import torch
 
     def best_rate(amount: float, work: Callable[[], object]) -> str:
-        seconds = []
-        for _ in range(rounds + 1):
+        seconds: dict[int, list[float]] = {host.default_threads(): [], 1: []}
+        for _, threads in itertools.product(range(rounds + 1), seconds):
+            torch.set_num_threads(threads)
             started = time.perf_counter()
             work()
-            seconds.append(time.perf_counter() - started)
-        return f"{amount / min(seconds) / 1e9:.0f}"
+            seconds[threads].append(time.perf_counter() - started)
+        return "; on one core ".join(f"{amount / min(values) / 1e9:.0f}" for values in seconds.values())
 
-    torch.set_num_threads(host.default_threads())
     large, square = torch.ones(1 << 28), torch.rand(SIDE, SIDE)
     narrow = (square * 100).to(torch.int8)
     info = Path("/proc/cpuinfo").read_text()
