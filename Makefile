@@ -6,7 +6,8 @@ SEEDS ?= 0 10000
 BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 
-.PHONY: setup serve test test-deploy test-clients images push lint format stubs constraints bench bench-mesh simulate soak
+.PHONY: setup serve test test-slow test-deploy test-clients images push
+.PHONY: lint format stubs constraints bench bench-mesh simulate soak
 
 setup: .venv/installed
 	@scripts/ensure_redis.sh
@@ -24,8 +25,13 @@ serve: .venv/installed
 	exec $(BIN)/vlmesh serve $(MODEL) $(ARGS)
 
 # Two workers, since a mesh test spends much of its time waiting on one starting process.
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
+
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: setup
+	$(PYTEST) -m slow $(ARGS)
 
 # Real containers and a real Kubernetes API server. It needs Docker, and installs the other tools.
 test-deploy: setup

@@ -235,6 +235,16 @@ def test_a_client_that_stops_reading_is_cut_off_alone(api, strict, vlm_reference
     assert len(whole.json()["prompt"]) == 1_000_000
 
 
+VALID_BODIES = {
+    CHAT: {"messages": [{"role": "user", "content": "a"}]},
+    "/v1/completions": {"prompt": "a"},
+    "/v1/embeddings": {"input": "a"},
+    "/v1/lvm": {"image": "", "prompt": "a", "max_new_tokens": 2},
+    "/tokenize": {"prompt": "a"},
+    "/detokenize": {"tokens": [5]},
+}
+
+
 def test_schemathesis_finds_no_500(api, pictures):
     refusal = api.http.post(CHAT, json={"messages": linking(f"{pictures[1]}/private-name.png")})
     assert "only data URLs" in refusal.text  # so no generated URL can be dialled
@@ -253,6 +263,9 @@ def test_schemathesis_finds_no_500(api, pictures):
         @hypothesis.given(st.one_of([operation.as_strategy(generation_mode=mode) for mode in modes]), st.integers(0, 4))
         def check(case, dice):
             if isinstance(case.body, dict):
+                if dice > 2:  # so many fields are seldom all right at once, so a few go into a body that is
+                    few = [item for item in case.body.items() if item[0] not in VALID_BODIES[case.path]][: dice - 2]
+                    case.body = VALID_BODIES[case.path] | dict(few)
                 if dice:
                     case.body.pop("model", None)
                 for name in ("max_tokens", "max_completion_tokens"):

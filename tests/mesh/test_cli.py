@@ -12,7 +12,9 @@ from vlmesh.common.network import free_port
 
 
 def test_serve_shows_its_map_and_ctrl_c_leaves_no_process(tiny_text):
-    with serve(tiny_text, "--enforce-eager --trust-remote-code --quantization int8", env={"VLMESH_MAX_MODEL_LEN": "99"}) as api:
+    with serve(
+        tiny_text, "--enforce-eager --trust-remote-code --quantization int8", env={"VLMESH_MAX_MODEL_LEN": "99"}
+    ) as api:
         mesh, log = api.describe(), api.process.log
         assert mesh["max_model_len"] == 99
         assert Path(mesh["store"].removeprefix("unix://")).parent.stat().st_mode & 0o077 == 0

@@ -37,6 +37,7 @@ def check_ranks_are_replaced(api):
 
 
 @each_golden
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "stages"), [(1, 1), (1, 2), (1, 4), (2, 1), (2, 2)])
 def test_the_publishers_tokens_come_out_of_the_mesh(golden, ranks, stages):
     flags = f"{FLAGS} --tensor-parallel-size {ranks} --pipeline-parallel-size {stages} --failure-timeout 4"

@@ -28,7 +28,9 @@ IMAGE_CHATS = [
 CHATS = {SMOLLM: TEXT_CHATS, SMOLVLM: [*IMAGE_CHATS, TEXT_CHATS[0]]}
 
 
-@pytest.fixture(scope="module", params=[SMOLLM, SMOLVLM], ids=["SmolLM2", "SmolVLM"])
+@pytest.fixture(
+    scope="module", params=[SMOLLM, pytest.param(SMOLVLM, marks=pytest.mark.slow)], ids=["SmolLM2", "SmolVLM"]
+)
 def published(request):
     reference = Reference(request.param)
     expected = [reference.chat(messages, 12) for messages in CHATS[request.param]]
