@@ -71,6 +71,10 @@ class Release:
             return is_seen and counts == {deployment["spec"]["replicas"]}
 
         wait_for(lambda: all(map(done, self.items("deployments"))), "the rollout", timeout=300)
+        # A Deployment does not count the pods that are still ending.
+        wait_for(
+            lambda: not any("deletionTimestamp" in pod["metadata"] for pod in self.items("pods")), "old pods to go"
+        )
 
     def uninstall(self):
         self.helm("uninstall")
