@@ -94,13 +94,17 @@ class TestWithStandbys:
                     wait_for(healed, "the state to be stored again")
         assert (api.describe()["epoch"], pid(api, "scheduler")) == (before["epoch"], before["members"][3]["pid"])
 
-    def test_a_draining_stage_serves_until_the_standby_has_its_layers(self, api):
+    def test_a_draining_stage_serves_until_the_standby_has_its_layers(self, api, monkeypatch):
+        # One stream leaves a place in the batch. Behind two, the short chat could outwait the frozen standby's life.
+        short_answer = api.expected[0][:2]
+        monkeypatch.setattr(api, "chats", api.chats[1:])
+        monkeypatch.setattr(api, "expected", api.expected[1:])
         leaving, standby = pid(api, "llm-stage", 1), pid(api, "llm-stage", 3)
         with streams_go_on(api, interrupted=None) as finish, frozen(standby):
             os.kill(leaving, signal.SIGTERM)
             wait_for(lambda: api.members("llm-stage")[1]["state"] == "draining", "the stage to drain")
             steps = api.load()["steps"]
-            assert token_ids(api.chat(CHATS[0], **SAMPLED | {"max_tokens": 2})) == api.expected[0][:2]
+            assert token_ids(api.chat(CHATS[0], **SAMPLED | {"max_tokens": 2})) == short_answer
             assert api.load()["steps"] > steps
             os.kill(standby, signal.SIGCONT)
             finish()
