@@ -144,7 +144,7 @@ class Core:
     def _next_chunks(self) -> list[Chunk]:
         """Decoding sequences first, so that a long prompt never stalls a stream; prompts fill what is left."""
         budget, logit_rows = self.limits.max_num_batched_tokens, self.limits.max_extra_logit_rows
-        if any(chunk.sequence.isolated for step in self.in_flight for chunk in step.chunks):
+        if any(sequence.isolated for sequence in self.in_pipeline()):
             return []
         for sequence in self.running:
             if sequence.isolated and (end := self._reach(sequence, budget, logit_rows)) > sequence.num_scheduled:
