@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from .layer_spec import Attention, Dense, LayerSpec, NormSpec
+
 Shape = tuple[int, ...]
 Positive = Annotated[float, Field(gt=0, allow_inf_nan=False)]
 
@@ -95,32 +97,34 @@ class DecoderSpec:
         """With the heads of one rank. The MLP width and the vocabulary stay whole: ranks' shares of them may differ."""
         return replace(self, num_heads=self.num_heads // num_ranks, num_kv_heads=max(self.num_kv_heads // num_ranks, 1))
 
+    @property
+    def norm_spec(self) -> NormSpec:
+        """Of the layers, and after the last of them."""
+        return NormSpec(self.norm, self.norm_eps)
+
+    @property
+    def layers(self) -> tuple[LayerSpec, ...]:
+        """Derived and not stored, so that `dataclasses.replace` of a field above changes them all."""
+        return tuple(self.layer(number) for number in range(self.num_layers))
+
+    def layer(self, number: int | None = None) -> LayerSpec:
+        """Without a number, a text layer."""
+        cross = number in self.cross_layers
+        attention = Attention(
+            self.num_heads,
+            self.num_kv_heads,
+            self.head_dim,
+            "images" if cross else "past",
+            NormSpec("rms", self.norm_eps) if self.qk_norm or cross else None,
+            self.qkv_bias,
+            self.out_bias,
+        )
+        mlp = Dense(self.mlp_size, self.activation, self.gated, self.mlp_bias)
+        return LayerSpec(self.hidden_size, self.norm_spec, attention, mlp)
+
     def layer_shapes(self, layer: int | None = None) -> dict[str, Shape]:
         """One layer's tensors by our names; without a number, a text layer's. Linear weights are [out, in]."""
-        hidden, query, key = self.hidden_size, self.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
-        linears = {
-            "q": (query, hidden, self.qkv_bias),
-            "k": (key, hidden, self.qkv_bias),
-            "v": (key, hidden, self.qkv_bias),
-            "out": (hidden, query, self.out_bias),
-            "gate": (self.mlp_size, hidden, self.mlp_bias),
-            "up": (self.mlp_size, hidden, self.mlp_bias),
-            "down": (hidden, self.mlp_size, self.mlp_bias),
-        }
-        if not self.gated:
-            del linears["gate"]
-        shapes: dict[str, Shape] = {"attention_norm.weight": (hidden,), "mlp_norm.weight": (hidden,)}
-        if self.norm == "layer":
-            shapes |= {"attention_norm.bias": (hidden,), "mlp_norm.bias": (hidden,)}
-        if self.qk_norm or layer in self.cross_layers:
-            shapes |= {"q_norm.weight": (self.head_dim,), "k_norm.weight": (self.head_dim,)}
-        if layer in self.cross_layers:
-            shapes |= {"attention_gate.weight": (1,), "mlp_gate.weight": (1,)}
-        for name, (rows, columns, has_bias) in linears.items():
-            shapes[f"{name}.weight"] = (rows, columns)
-            if has_bias:
-                shapes[f"{name}.bias"] = (rows,)
-        return shapes
+        return self.layer(layer).shapes()
 
     def tensors(self, layers: range) -> Iterator[tuple[str, Shape]]:
         """The names and shapes of all that the stage with these layers holds."""
