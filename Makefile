@@ -14,7 +14,7 @@ setup: .venv/installed
 	@scripts/ensure_redis.sh
 	@$(BIN)/python -m compileall -q comps  # where Python may not write its cache, every service would compile anew
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard setup.py comps/*/requirements.txt comps/kernels/src/*)
+.venv/installed: pyproject.toml constraints.txt $(wildcard setup.py comps/*/requirements.txt comps/kernels/src/* comps/kernels/src/*/*)
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlmesh needs Python 3.11 or later: make PYTHON=python3.12")'
 	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt uv; }
 	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable . --group dev

@@ -11,7 +11,8 @@ from setuptools.command.build_ext import build_ext
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": [*AVX512, "-mavx512vnni"]}
+VNNI = [*AVX512, "-mavx512vnni"]
+INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]}
 # A compiler that fused products and sums as it saw fit could make a row's result depend on its place in a batch.
 FLAGS = [
     "-std=c11",
@@ -32,11 +33,11 @@ class BuildInTurn(build_ext):
 
 def kernels(name: str, flags: list[str]) -> Extension:
     """A plain shared library for cffi. It uses nothing of Python's, so one build serves every version."""
-    checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path("comps/kernels/src").glob("*.[ch]"))))
+    checksum = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path("comps/kernels/src").rglob("*.[ch]"))))
     return Extension(
         f"vlmesh.kernels._{name}",
         sorted(glob("comps/kernels/src/*.c")),
-        depends=sorted(glob("comps/kernels/src/*.h")),
+        depends=sorted(glob("comps/kernels/src/**/*.h", recursive=True)),
         extra_compile_args=[*FLAGS, *flags, "-pthread"],
         extra_link_args=["-pthread"],
         define_macros=[("SOURCE_CHECKSUM", f"{checksum}u")],

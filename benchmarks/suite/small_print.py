@@ -108,7 +108,7 @@ def defaults() -> dict[str, dict[str, str]]:
     """The towers that this CPU can run and that some CPU gets with no flags, each with the variables that select it."""
     without = {"PYTHONPATH": str(Path(__file__).with_name("without_bfloat16"))}
     towers = {"bfloat16": {}} if host.has_fast_bfloat16() else {}
-    return towers | {"int8" if kernels.instruction_set() == "avx512_vnni" else "float32": without}
+    return towers | {"int8" if kernels.instruction_set() in ("avx512_vnni", "avx512_bf16") else "float32": without}
 
 
 def run(rounds: int) -> Section:

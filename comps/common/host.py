@@ -54,14 +54,19 @@ def is_arm() -> bool:
     return platform.machine().lower().startswith(("arm", "aarch"))
 
 
-def has_sve() -> bool:
-    return "sve" in _words(Path("/proc/cpuinfo"))
-
-
 @functools.cache
+def cpu_flags() -> frozenset[str]:
+    """The CPU's features by Linux's names, among other words. Other systems give none."""
+    return frozenset(_words(Path("/proc/cpuinfo")))
+
+
+def has_sve() -> bool:
+    return "sve" in cpu_flags()
+
+
 def has_fast_bfloat16() -> bool:
     """Whether the CPU multiplies bfloat16 in hardware. Emulated, it is several times slower than float32."""
-    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(_words(Path("/proc/cpuinfo")))
+    return not {"avx512_bf16", "amx_bf16"}.isdisjoint(cpu_flags())
 
 
 def forbid_spinning() -> None:

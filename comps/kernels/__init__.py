@@ -1,10 +1,10 @@
 """Kernels in C for x86-64 Linux, built once for each instruction set. This module only says which build can run."""
 
-import functools
 import os
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 
+from ..common import host
 from ..common.errors import VlmeshError
 
 VARIABLE = "VLMESH_INSTRUCTION_SET"
@@ -12,16 +12,8 @@ REBUILD = "install vlmesh again, in a checkout by `rm .venv/installed && make se
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-_NEEDED_FLAGS = {"avx512_vnni": _AVX512 | {"avx512_vnni"}, "avx512": _AVX512, "avx2": _AVX2}
-
-
-@functools.cache
-def _cpu_flags() -> frozenset[str]:
-    try:
-        with open("/proc/cpuinfo") as lines:
-            return frozenset(next((line for line in lines if line.startswith("flags")), "").split())
-    except OSError:
-        return frozenset()
+_VNNI = _AVX512 | {"avx512_vnni"}
+_NEEDED_FLAGS = {"avx512_bf16": _VNNI | {"avx512_bf16"}, "avx512_vnni": _VNNI, "avx512": _AVX512, "avx2": _AVX2}
 
 
 def library_path(name: str) -> Path | None:
@@ -32,12 +24,12 @@ def library_path(name: str) -> Path | None:
 
 def instruction_sets() -> list[str]:
     """Those that this CPU has and that were built, the fastest first."""
-    return [name for name, flags in _NEEDED_FLAGS.items() if flags <= _cpu_flags() and library_path(name)]
+    return [name for name, flags in _NEEDED_FLAGS.items() if flags <= host.cpu_flags() and library_path(name)]
 
 
 def unavailable() -> str:
     """Why the kernels cannot run here, or ""."""
-    if not _cpu_flags() >= _AVX2:
+    if not host.cpu_flags() >= _AVX2:
         return "the native kernels need Linux and an x86-64 CPU with AVX2"
     if not instruction_sets():
         return f"the native kernels were not built; get a C compiler and {REBUILD}"

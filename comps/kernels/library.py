@@ -29,7 +29,7 @@ def _load(name: str) -> Any:
         checksum = library.source_checksum()
     except (OSError, AttributeError) as error:
         raise VlmeshError(f"the native kernels cannot be loaded ({error}); {REBUILD}") from None
-    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.[ch]")))
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.[ch]")))
     if zlib.crc32(sources) != checksum:
         raise VlmeshError(f"the native kernels were built from other sources than those in {SOURCES}; {REBUILD}")
     return library

@@ -13,7 +13,6 @@
 #define PANEL (2 * LANES)
 #define CELL_BYTES (4 * PANEL)  // in each plane
 #define FACTOR_PLANE (GROUP / 8)
-#define WEIGHT_ZERO 128
 
 // WEIGHT_ZERO plus and minus the levels that round a normal distribution with the least error.
 static const uint8_t LEVELS[16] = {134, 146, 159, 172, 186, 203, 224, 255, 122, 110, 97, 84, 70, 53, 32, 1};

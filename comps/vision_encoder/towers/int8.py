@@ -23,7 +23,7 @@ CHECKED = {
 
 def is_fastest() -> bool:
     """Without VNNI it gains too little to be worth its error, and bfloat16 in hardware has far less of that."""
-    return kernels.instruction_set() == "avx512_vnni" and not host.has_fast_bfloat16()
+    return kernels.instruction_set() in ("avx512_vnni", "avx512_bf16") and not host.has_fast_bfloat16()
 
 
 def was_checked(checkpoint: Checkpoint) -> bool:

@@ -46,7 +46,7 @@ def test_a_product_is_as_close_as_its_rounding_allows(instruction_set, shape, bi
     # Steps of peak / limit leave an error of a step / sqrt(12). A row of weights peaks at about 3.3 deviations, and a
     # group of activations at 2.6. Sixteen levels cannot do better than 9.7% on a normal distribution.
     of_weights = 3.3 / 127 / 12**0.5 if bits == 8 else 0.097
-    of_rows = 2.6 / (127 if instruction_set == "avx512_vnni" else 64) / 12**0.5
+    of_rows = 2.6 / (64 if instruction_set in ("avx2", "avx512") else 127) / 12**0.5
     ours = product(rows, weights, biases, bits)
     assert error(ours, rows @ weights.T + biases) < 1.1 * math.hypot(of_weights, of_rows)
 
