@@ -110,8 +110,10 @@ static void round_some_rows(const void *argument, int index, int next, int threa
     }
 }
 
-void round_rows(Pool *pool, Rounded *to, const float *from, const int32_t *picks, int num_rows, int width, Norm norm,
-                float epsilon) {
-    Rounding job = {to, from, picks, num_rows, width, norm, epsilon};
+size_t prepared_row_bytes(const Matrix *matrix) { return num_groups(matrix) * sizeof(Rounded); }
+
+void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, const int32_t *picks, int num_rows,
+                  Norm norm, float epsilon) {
+    Rounding job = {to, from, picks, num_rows, matrix->num_inputs, norm, epsilon};
     pool_run(pool, round_some_rows, &job, divide_up(num_rows, ROWS_PER_TASK));
 }

@@ -21,5 +21,5 @@ void normalize(float *to, const float *from, int width, Norm norm, float epsilon
 void round_group(Rounded *to, const float *from, size_t stride, int num_rows, int num_columns);
 
 // Row i is row picks[i] of `from`, or without `picks` row i. A norm that has weights is applied first.
-void round_rows(Pool *pool, Rounded *to, const float *from, const int32_t *picks, int num_rows, int width, Norm norm,
-                float epsilon);
+void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, const int32_t *picks, int num_rows,
+                  Norm norm, float epsilon);

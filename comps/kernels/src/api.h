@@ -12,16 +12,20 @@ typedef struct Pool Pool;
 Pool *pool_new(int num_threads);
 void pool_free(Pool *pool);
 
+typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+
 // matrix.h describes the layout of its data.
 typedef struct {
     uint8_t *data;  // zeros before it is packed
-    int32_t num_outputs, num_inputs, bits;
+    int32_t num_outputs, num_inputs, bits;  // the last is 4, 8 or 16
     int32_t gated;  // if so, each output has two rows: its gate in a panel's first half, and its value in the second
+    Format format;  // at 16 bits, FLOAT16 or BFLOAT16. Weights that come in this format are not rounded
 } Matrix;
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
-
 size_t matrix_bytes(const Matrix *matrix);
+
+// The scratch memory that one row takes once it is prepared for a product with this matrix.
+size_t prepared_row_bytes(const Matrix *matrix);
 
 // Packs [count][num_inputs] weights and their biases, if any, as the rows from `first` on. In a gated matrix all the
 // gates' rows come first.

@@ -8,7 +8,7 @@ uint32_t source_checksum(void) { return SOURCE_CHECKSUM; }
 
 struct Scratch {
     Piece pieces[MAX_ROWS];
-    Rounded *rounded, *inner;  // the latter for the MLP's activations
+    void *rounded, *inner;  // the latter for the MLP's activations
     float *heads;              // a layer's queries, keys and values, and then the result of attention
     float *queries, *per_thread, *shared;
 };
@@ -21,10 +21,10 @@ Scratch *scratch_new(const Pool *pool, const Decoder *decoder) {
     Scratch *scratch = malloc(sizeof *scratch);
     if (!scratch) return NULL;
     const Layer *layer = decoder->layers;
-    int widest = layer->out.num_inputs > decoder->hidden_size ? layer->out.num_inputs : decoder->hidden_size;
+    const Matrix *widest = layer->out.num_inputs > decoder->hidden_size ? &layer->out : &layer->qkv;
     size_t per_thread = attention_thread_floats(decoder->num_heads / decoder->num_kv_heads, decoder->head_dim);
-    scratch->rounded = allocate((size_t)MAX_ROWS * divide_up(widest, GROUP), sizeof(Rounded));
-    scratch->inner = allocate((size_t)MAX_ROWS * num_groups(&layer->down), sizeof(Rounded));
+    scratch->rounded = allocate(MAX_ROWS, prepared_row_bytes(widest));
+    scratch->inner = allocate(MAX_ROWS, prepared_row_bytes(&layer->down));
     scratch->heads = allocate((size_t)MAX_ROWS * layer->qkv.num_outputs, sizeof(float));
     scratch->queries = allocate((size_t)MAX_ROWS * layer->out.num_inputs, sizeof(float));
     scratch->per_thread = allocate(pool_size(pool) * per_thread, sizeof(float));
@@ -82,7 +82,7 @@ static void run_layers(Pool *pool, const Decoder *decoder, Scratch *scratch, con
     int width = decoder->hidden_size, dim = decoder->head_dim;
     size_t layer_stride = (size_t)decoder->num_kv_heads * page_values(dim);
     float *hidden = step->hidden + (size_t)first_row * width, *heads = scratch->heads;
-    Rounded *rounded = scratch->rounded;
+    void *rounded = scratch->rounded;
     Attention attention = {
         .num_heads = decoder->num_heads, .num_kv_heads = decoder->num_kv_heads, .head_dim = dim,
         .block_stride = decoder->num_layers * layer_stride, .epsilon = decoder->epsilon,
@@ -97,15 +97,15 @@ static void run_layers(Pool *pool, const Decoder *decoder, Scratch *scratch, con
         attention.query_norm = layer->query_norm;
         attention.key_norm = layer->key_norm;
 
-        round_rows(pool, rounded, hidden, NULL, rows, width, layer->attention_norm, decoder->epsilon);
+        prepare_rows(pool, rounded, &layer->qkv, hidden, NULL, rows, layer->attention_norm, decoder->epsilon);
         multiply(pool, heads, rounded, rows, &layer->qkv, STORE, &layer->out);
         fill_cache(pool, &attention);
         attend(pool, &attention);
-        round_rows(pool, rounded, heads, NULL, rows, layer->out.num_inputs, (Norm){0}, 0);
+        prepare_rows(pool, rounded, &layer->out, heads, NULL, rows, (Norm){0}, 0);
         multiply(pool, hidden, rounded, rows, &layer->out, ADD, &layer->up);
 
-        round_rows(pool, rounded, hidden, NULL, rows, width, layer->mlp_norm, decoder->epsilon);
-        multiply_and_round(pool, scratch->inner, rounded, rows, &layer->up, decoder->activation, &layer->down);
+        prepare_rows(pool, rounded, &layer->up, hidden, NULL, rows, layer->mlp_norm, decoder->epsilon);
+        multiply_and_prepare(pool, scratch->inner, rounded, rows, &layer->up, decoder->activation, &layer->down);
         const Matrix *following = i + 1 < decoder->num_layers ? &layer[1].qkv : NULL;
         multiply(pool, hidden, scratch->inner, rows, &layer->down, ADD, following);
     }
@@ -115,7 +115,8 @@ static void run_head(Pool *pool, const Decoder *decoder, Scratch *scratch, const
     size_t width = decoder->hidden_size, vocabulary = decoder->head.num_outputs;
     for (int row = 0, count; row < step->num_logit_rows; row += count) {
         count = even_part(step->num_logit_rows - row, MAX_ROWS);
-        round_rows(pool, scratch->rounded, step->hidden, step->logit_rows + row, count, width, decoder->final_norm,
+        prepare_rows(pool, scratch->rounded, &decoder->head, step->hidden, step->logit_rows + row, count,
+                     decoder->final_norm,
                    decoder->epsilon);
         multiply(pool, step->logits + row * vocabulary, scratch->rounded, count, &decoder->head, STORE, NULL);
     }

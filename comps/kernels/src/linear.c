@@ -5,15 +5,15 @@
 
 int linear(Pool *pool, float *to, const float *from, int num_rows, const Matrix *matrix, Epilogue activation,
            const Matrix *second) {
-    Rounded *rows = malloc(sizeof *rows * MAX_ROWS * (num_groups(matrix) + (second ? num_groups(second) : 0)));
+    char *rows = malloc(MAX_ROWS * (prepared_row_bytes(matrix) + (second ? prepared_row_bytes(second) : 0)));
     if (!rows) return 0;
-    Rounded *inner = rows + MAX_ROWS * num_groups(matrix);
+    char *inner = rows + MAX_ROWS * prepared_row_bytes(matrix);
     size_t num_inputs = matrix->num_inputs, num_outputs = (second ? second : matrix)->num_outputs;
     for (int row = 0, count; row < num_rows; row += count) {
         count = even_part(num_rows - row, MAX_ROWS);
-        round_rows(pool, rows, from + row * num_inputs, NULL, count, num_inputs, (Norm){0}, 0);
+        prepare_rows(pool, rows, matrix, from + row * num_inputs, NULL, count, (Norm){0}, 0);
         if (second) {
-            multiply_and_round(pool, inner, rows, count, matrix, activation, second);
+            multiply_and_prepare(pool, inner, rows, count, matrix, activation, second);
             multiply(pool, to + row * num_outputs, inner, count, second, STORE, matrix);
         } else {
             multiply(pool, to + row * num_outputs, rows, count, matrix, activation, matrix);

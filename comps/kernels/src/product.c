@@ -155,7 +155,7 @@ static void write_panel(const void *argument, int index, int next, int thread) {
     multiply_panel(to, job->matrix->num_outputs, job, index, panel_after(job, next, thread));
 }
 
-void multiply(Pool *pool, float *to, const Rounded *rows, int num_rows, const Matrix *matrix, Epilogue epilogue,
+void multiply(Pool *pool, float *to, const void *rows, int num_rows, const Matrix *matrix, Epilogue epilogue,
               const Matrix *following) {
     Product job = {pool, to, 1, rows, num_rows, matrix, epilogue, following};
     pool_run(pool, write_panel, &job, num_panels(matrix));
@@ -174,8 +174,8 @@ static void write_group(const void *argument, int group, int next, int thread) {
     round_group(to, outputs, GROUP, job->num_rows, matrix->num_outputs - group * GROUP);
 }
 
-void multiply_and_round(Pool *pool, Rounded *to, const Rounded *rows, int num_rows, const Matrix *matrix,
-                        Epilogue activation, const Matrix *following) {
-    Product job = {pool, to, GROUP / panel_outputs(matrix), rows, num_rows, matrix, activation, following};
+void multiply_and_prepare(Pool *pool, void *to, const void *rows, int num_rows, const Matrix *matrix,
+                          Epilogue activation, const Matrix *second) {
+    Product job = {pool, to, GROUP / panel_outputs(matrix), rows, num_rows, matrix, activation, second};
     pool_run(pool, write_group, &job, divide_up(matrix->num_outputs, GROUP));
 }
