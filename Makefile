@@ -8,7 +8,7 @@ export PATH := $(CURDIR)/$(BIN):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 
 .PHONY: setup serve test test-slow test-deploy test-clients images push
-.PHONY: lint format stubs chart-schema constraints bench bench-mesh simulate soak
+.PHONY: lint format stubs chart-schema constraints bench bench-mesh gpu-kit gpu-check simulate soak
 
 setup: .venv/installed
 	@scripts/ensure_redis.sh
@@ -79,6 +79,13 @@ bench-mesh: setup
 	$(BIN)/python benchmarks/overhead.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/failover.py
+
+# For a GPU machine with no network and no .venv: see docs/gpu.md.
+gpu-kit: .venv/installed
+	$(BIN)/python scripts/gpu_kit.py gather
+
+gpu-check:
+	$(PYTHON) scripts/gpu_kit.py python benchmarks/gpu.py $(STEPS) $(ARGS)
 
 simulate: .venv/installed
 	$(BIN)/python tests/support/simulation.py $(SEEDS)

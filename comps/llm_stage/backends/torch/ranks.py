@@ -70,17 +70,18 @@ class RankGroup(Decoder):
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
         self._broken = ""
         self._others: list[_Rank] = []
-        with tempfile.TemporaryDirectory(prefix="vlmesh-") as folder:
-            try:
-                for number in range(1, len(config.devices)):
-                    self._others.append(_Rank(config, number))
-                super().__init__(config, weights)
-                self.weight_bytes += sum(self._replies())
-                self.block_bytes *= len(config.devices)
-                self._join(os.path.join(folder, "store"))
-            except BaseException:
-                self.close()
-                raise
+        # NCCL's monitor polls the store for as long as the group lives.
+        self._store_folder = tempfile.TemporaryDirectory(prefix="vlmesh-")
+        try:
+            for number in range(1, len(config.devices)):
+                self._others.append(_Rank(config, number))
+            super().__init__(config, weights)
+            self.weight_bytes += sum(self._replies())
+            self.block_bytes *= len(config.devices)
+            self._join(os.path.join(self._store_folder.name, "store"))
+        except BaseException:
+            self.close()
+            raise
 
     def _join(self, store_path: str) -> None:
         self._send(store_path)
@@ -119,6 +120,7 @@ class RankGroup(Decoder):
         for rank in self._others:
             rank.process.kill()
             rank.process.join()
+        self._store_folder.cleanup()
 
     def _send(self, order: str | int | Batch) -> None:
         data = pickle.dumps(order)  # once for all, since a step may hold the states of images
