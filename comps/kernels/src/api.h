@@ -44,36 +44,58 @@ typedef struct {
     const float *weight, *bias;  // with a bias it is a layer norm, else an RMS norm
 } Norm;
 
+// Rows of floats. A whole buffer has all rows of a step, and the caller gives it its data. Any other has the slice that
+// is being computed, and `scratch_new` does.
 typedef struct {
-    Norm attention_norm, query_norm, key_norm, mlp_norm;
-    Matrix qkv, out, up, down;
-} Layer;
+    float *data;
+    int32_t width, is_whole;
+} Buffer;
+
+// A buffer's rows at one moment. They are no wider than the buffer, and lie without gaps.
+typedef struct {
+    const Buffer *buffer;
+    int32_t width;
+} Value;
 
 typedef struct {
-    int32_t num_layers, hidden_size, num_heads, num_kv_heads, head_dim;
-    Epilogue activation;
-    float epsilon;
-    int32_t num_blocks;
+    int32_t num_heads, num_kv_heads, head_dim;
+    Norm query_norm, key_norm;  // without weights if the model has none
+    size_t first_value;         // of the layer's pages in a KV block
+} Heads;
+
+typedef enum { NORMALIZE, MULTIPLY, ATTEND, ATTEND_TILE } Kind;
+
+// MULTIPLY applies the norm if it has weights, `up` and the activation if there is an `up`, and then the matrix.
+typedef struct {
+    Kind kind;
+    Value source, target;
+    Norm norm;
+    float epsilon;  // also for the heads' norms
+    const Matrix *up, *matrix;
+    Epilogue activation, epilogue;
+    Heads heads;
+} Operation;
+
+typedef struct {
+    int32_t num_operations, num_buffers, num_blocks;
+    const Operation *operations;
+    Buffer *buffers;
     uint16_t *cache;
-    const Layer *layers;
-    Norm final_norm;
-    Matrix head;  // without data, except on the last stage
-} Decoder;
+    size_t block_values;  // 0 if no operation is an ATTEND
+} Program;
 
-// The fields are those of backends/base.py's Batch.
+// The fields are those of backends/base.py's Batch. A program without a cache reads only `num_rows`.
 typedef struct {
-    int32_t num_rows, num_chunks, num_block_ids, num_logit_rows, num_state_rows;
+    int32_t num_rows, num_chunks, num_block_ids;
     const float *cos, *sin;
-    const int32_t *num_past, *row_starts, *block_ids, *block_starts, *logit_rows, *state_rows;
-    float *hidden;  // the input, which becomes the output
-    float *logits, *states;
+    const int32_t *num_past, *row_starts, *block_ids, *block_starts;
 } Step;
 
 typedef struct Scratch Scratch;
 
-// For steps of any size, with this decoder and this pool. NULL if memory ran out.
-Scratch *scratch_new(const Pool *pool, const Decoder *decoder);
+// For steps of any size, with this program and this pool. NULL if memory ran out.
+Scratch *scratch_new(const Pool *pool, Program *program);
 void scratch_free(Scratch *scratch);
 
 // Gives 0, and changes nothing, if the step names a row or a block that does not exist.
-int decoder_step(Pool *pool, const Decoder *decoder, Scratch *scratch, const Step *step);
+int program_run(Pool *pool, const Program *program, Scratch *scratch, const Step *step);

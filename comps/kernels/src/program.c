@@ -1,0 +1,177 @@
+// Runs a list of operations. Rows pass through it a slice at a time, so scratch memory does not grow with the step.
+// Attention over a tile needs all rows, so the slices wait for each other there.
+#include <stdlib.h>
+
+#include "attention.h"
+#include "product.h"
+
+uint32_t source_checksum(void) { return SOURCE_CHECKSUM; }
+
+struct Scratch {
+    Piece pieces[MAX_ROWS];
+    void *prepared, *inner;  // rows for a product, and an MLP's activations
+    float *slices, *queries, *per_thread, *shared;
+};
+
+typedef struct {
+    Pool *pool;
+    const Program *program;
+    Scratch *scratch;
+    const Step *step;
+    int first_row, num_rows, num_pieces;
+} Slice;
+
+static void *allocate(size_t count, size_t size) {
+    return aligned_alloc(CACHE_LINE, (count * size / CACHE_LINE + 1) * CACHE_LINE);
+}
+
+static void widen(size_t *size, size_t needed) {
+    if (needed > *size) *size = needed;
+}
+
+static const Matrix *first_matrix(const Operation *op) { return op->up ? op->up : op->matrix; }
+
+Scratch *scratch_new(const Pool *pool, Program *program) {
+    Scratch *scratch = malloc(sizeof *scratch);
+    if (!scratch) return NULL;
+    size_t prepared = 0, inner = 0, slices = 0, queries = 0, per_thread = 0;
+    for (const Operation *op = program->operations; op < program->operations + program->num_operations; op++) {
+        if (op->kind == MULTIPLY) widen(&prepared, prepared_row_bytes(first_matrix(op)));
+        if (op->up) widen(&inner, prepared_row_bytes(op->matrix));
+        if (op->kind != ATTEND) continue;
+        widen(&queries, op->target.width);
+        widen(&per_thread, attention_thread_floats(op->heads.num_heads / op->heads.num_kv_heads, op->heads.head_dim));
+    }
+    Buffer *end = program->buffers + program->num_buffers;
+    for (Buffer *buffer = program->buffers; buffer < end; buffer++) slices += buffer->is_whole ? 0 : buffer->width;
+    scratch->prepared = allocate(MAX_ROWS, prepared);
+    scratch->inner = allocate(MAX_ROWS, inner);
+    scratch->slices = allocate(MAX_ROWS * slices, sizeof(float));
+    scratch->queries = allocate(MAX_ROWS * queries, sizeof(float));
+    scratch->per_thread = allocate(pool_size(pool) * per_thread, sizeof(float));
+    scratch->shared = allocate(queries ? MAX_SHARED_FLOATS : 0, sizeof(float));
+    if (!(scratch->prepared && scratch->inner && scratch->slices && scratch->queries && scratch->per_thread &&
+          scratch->shared)) {
+        scratch_free(scratch);
+        return NULL;
+    }
+    float *data = scratch->slices;
+    for (Buffer *buffer = program->buffers; buffer < end; buffer++) {
+        if (buffer->is_whole) continue;
+        buffer->data = data;
+        data += (size_t)MAX_ROWS * buffer->width;
+    }
+    return scratch;
+}
+
+void scratch_free(Scratch *scratch) {
+    free(scratch->prepared);
+    free(scratch->inner);
+    free(scratch->slices);
+    free(scratch->queries);
+    free(scratch->per_thread);
+    free(scratch->shared);
+    free(scratch);
+}
+
+static int all_below(const int32_t *values, int count, int limit) {
+    for (int i = 0; i < count; i++)
+        if (values[i] < 0 || values[i] >= limit) return 0;
+    return 1;
+}
+
+static int is_valid(const Program *program, const Step *step) {
+    int last = step->num_chunks;
+    if (step->row_starts[0] || step->row_starts[last] != step->num_rows) return 0;
+    if (step->block_starts[0] || step->block_starts[last] != step->num_block_ids) return 0;
+    for (int i = 0; i < last; i++) {
+        int64_t num_rows = (int64_t)step->row_starts[i + 1] - step->row_starts[i];
+        int64_t room = ((int64_t)step->block_starts[i + 1] - step->block_starts[i]) * BLOCK;
+        if (num_rows < 0 || step->num_past[i] < 0 || step->num_past[i] + num_rows > room) return 0;
+    }
+    return all_below(step->block_ids, step->num_block_ids, program->num_blocks);
+}
+
+static int cut_pieces(Piece *pieces, const Step *step, int first_row, int num_rows) {
+    int count = 0;
+    for (int row = first_row, end = first_row + num_rows, chunk = 0; row < end; row += pieces[count++].num_rows) {
+        while (step->row_starts[chunk + 1] <= row) chunk++;
+        int position = step->num_past[chunk] + row - step->row_starts[chunk];
+        int length = smaller(smaller(step->row_starts[chunk + 1], end) - row, PIECE_ROWS - position % PIECE_ROWS);
+        pieces[count] = (Piece){row - first_row, length, position, step->block_ids + step->block_starts[chunk]};
+    }
+    return count;
+}
+
+static float *rows_of(const Slice *slice, Value value) {
+    return value.buffer->data + (value.buffer->is_whole ? (size_t)slice->first_row * value.width : 0);
+}
+
+static void run_norm(const Slice *slice, const Operation *op) {
+    float *to = rows_of(slice, op->target), *from = rows_of(slice, op->source);
+    size_t width = op->source.width;
+    for (int i = 0; i < slice->num_rows; i++) normalize(to + i * width, from + i * width, width, op->norm, op->epsilon);
+}
+
+static const Matrix *matrix_after(const Program *program, const Operation *op) {
+    while (++op < program->operations + program->num_operations)
+        if (op->kind == MULTIPLY) return first_matrix(op);
+    return NULL;
+}
+
+static void run_product(const Slice *slice, const Operation *op) {
+    Pool *pool = slice->pool;
+    void *rows = slice->scratch->prepared;
+    int count = slice->num_rows;
+    prepare_rows(pool, rows, first_matrix(op), rows_of(slice, op->source), NULL, count, op->norm, op->epsilon);
+    if (op->up) {
+        multiply_and_prepare(pool, slice->scratch->inner, rows, count, op->up, op->activation, op->matrix);
+        rows = slice->scratch->inner;
+    }
+    multiply(pool, rows_of(slice, op->target), rows, count, op->matrix, op->epilogue, matrix_after(slice->program, op));
+}
+
+static void run_attention(const Slice *slice, const Operation *op) {
+    const Heads *heads = &op->heads;
+    const Scratch *scratch = slice->scratch;
+    size_t first_angle = (size_t)slice->first_row * heads->head_dim;
+    Attention attention = {
+        .num_heads = heads->num_heads, .num_kv_heads = heads->num_kv_heads, .head_dim = heads->head_dim,
+        .pages = slice->program->cache + heads->first_value, .block_stride = slice->program->block_values,
+        .query_norm = heads->query_norm, .key_norm = heads->key_norm, .epsilon = op->epsilon,
+        .pieces = scratch->pieces, .num_pieces = slice->num_pieces, .num_rows = slice->num_rows,
+        .cos = slice->step->cos + first_angle, .sin = slice->step->sin + first_angle,
+        .projected = rows_of(slice, op->source), .attended = rows_of(slice, op->target),
+        .queries = scratch->queries, .thread_scratch = scratch->per_thread, .shared_scratch = scratch->shared,
+    };
+    fill_cache(slice->pool, &attention);
+    attend(slice->pool, &attention);
+}
+
+// Takes each slice through the operations from `first` up to `end`, none of which is an ATTEND_TILE.
+static void run_in_slices(Slice slice, const Operation *first, const Operation *end) {
+    for (; slice.first_row < slice.step->num_rows; slice.first_row += slice.num_rows) {
+        slice.num_rows = even_part(slice.step->num_rows - slice.first_row, MAX_ROWS);
+        if (slice.program->block_values)
+            slice.num_pieces = cut_pieces(slice.scratch->pieces, slice.step, slice.first_row, slice.num_rows);
+        for (const Operation *op = first; op < end; op++) {
+            if (op->kind == MULTIPLY) run_product(&slice, op);
+            else if (op->kind == ATTEND) run_attention(&slice, op);
+            else run_norm(&slice, op);
+        }
+    }
+}
+
+int program_run(Pool *pool, const Program *program, Scratch *scratch, const Step *step) {
+    if (program->block_values && !is_valid(program, step)) return 0;
+    Slice all = {pool, program, scratch, step, 0, step->num_rows};
+    const Operation *first = program->operations, *end = first + program->num_operations;
+    for (const Operation *op = first; op < end; op++) {
+        if (op->kind != ATTEND_TILE) continue;
+        run_in_slices(all, first, op);
+        first = op + 1;  // `run_tile_attention(&all, op)` goes here; until then the recorder refuses tiles
+    }
+    run_in_slices(all, first, end);
+    pool_rest(pool);
+    return 1;
+}

@@ -1,0 +1,1 @@
+"""The operations on a CPU, through the project's own kernels: Python records a list, which C runs in one call."""

@@ -1,0 +1,42 @@
+"""Which values share memory. Few buffers serve all layers, and so stay in the processor's cache."""
+
+from dataclasses import dataclass
+
+from ...kernels.api import constants
+from .recorder import Operation, Value
+
+
+@dataclass(eq=False)
+class Buffer:
+    width: int
+    is_whole: bool
+    """Whether it has all rows of a call, or only the slice that is being computed."""
+
+
+def assign_buffers(operations: list[Operation], first: Value, last: Value) -> dict[Value, Buffer]:
+    """`first` is the list's input and `last` its result."""
+    born, dies = {first: -1}, {first: -1}
+    for index, operation in enumerate(operations):
+        born.setdefault(operation.target, index)
+        dies[operation.source] = dies[operation.target] = index
+    dies[last] = len(operations)
+    # Slices wait for each other at the list's ends and at each attention over a tile.
+    stops = [-1, *(i for i, operation in enumerate(operations) if operation.kind == constants.ATTEND_TILE), dies[last]]
+
+    buffers: dict[Value, Buffer] = {}
+    tenants: dict[Buffer, Value] = {}
+    for value, index in born.items():
+        is_whole = any(index <= stop <= dies[value] for stop in stops)
+        # Attention has copied its queries, keys and values before it writes.
+        in_place = not is_whole and operations[index].kind == constants.ATTEND
+        free = (
+            buffer
+            for buffer, tenant in tenants.items()
+            if dies[tenant] < index + in_place
+            and buffer.is_whole == is_whole
+            and (not is_whole or buffer.width == value.width)  # wider rows would overwrite those of a later slice
+        )
+        buffer = next(free, Buffer(0, is_whole))
+        buffer.width = max(buffer.width, value.width)
+        buffers[value], tenants[buffer] = buffer, value
+    return buffers
