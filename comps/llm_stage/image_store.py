@@ -51,9 +51,8 @@ class ImageStore:
         assembler, tensor = TensorAssembler(), None
         async with channels.open_channel(order.encoder) as channel:
             encoder = vision_encoder_pb2_grpc.VisionEncoderStub(channel)
-            async for frame in encoder.Embed(
-                vision_encoder_pb2.EmbedRequest(key=order.key), metadata=channels.credentials()
-            ):
+            request = vision_encoder_pb2.EmbedRequest(key=order.key, first_row=order.first_row)
+            async for frame in encoder.Embed(request, metadata=channels.credentials()):
                 tensor = assembler.add(frame)
         if tensor is None or tensor.shape != (order.num_rows, self._hidden_size):
             raise BadInputError(f"it sent no embeddings of shape {(order.num_rows, self._hidden_size)}")

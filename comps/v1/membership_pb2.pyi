@@ -54,7 +54,7 @@ class Pulse(_message.Message):
     def __init__(self, term: _Optional[int] = ..., incarnation: _Optional[str] = ..., failure_timeout_s: _Optional[float] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("incarnation", "role", "state", "address", "metrics_address", "pid", "version", "model_revision", "stage", "checksums")
+    __slots__ = ("incarnation", "role", "state", "address", "metrics_address", "pid", "version", "model_revision", "stage", "checksums", "tower")
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,7 @@ class Member(_message.Message):
     MODEL_REVISION_FIELD_NUMBER: _ClassVar[int]
     STAGE_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    TOWER_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
     role: Role
     state: State
@@ -75,7 +76,8 @@ class Member(_message.Message):
     model_revision: str
     stage: StageStatus
     checksums: Checksums
-    def __init__(self, incarnation: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., pid: _Optional[int] = ..., version: _Optional[str] = ..., model_revision: _Optional[str] = ..., stage: _Optional[_Union[StageStatus, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ...) -> None: ...
+    tower: str
+    def __init__(self, incarnation: _Optional[str] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[State, str]] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., pid: _Optional[int] = ..., version: _Optional[str] = ..., model_revision: _Optional[str] = ..., stage: _Optional[_Union[StageStatus, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ..., tower: _Optional[str] = ...) -> None: ...
 
 class Checksums(_message.Message):
     __slots__ = ("parts",)
@@ -259,18 +261,20 @@ class Assignment(_message.Message):
     def __init__(self, epoch: _Optional[int] = ..., index: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., next_address: _Optional[str] = ..., block_size: _Optional[int] = ..., wire_dtype: _Optional[_Union[_tensor_pb2.DType, str]] = ..., max_model_len: _Optional[int] = ..., max_num_blocks: _Optional[int] = ..., workload: _Optional[_Union[Workload, _Mapping]] = ...) -> None: ...
 
 class Prefetch(_message.Message):
-    __slots__ = ("epoch", "ticket", "key", "encoder", "num_rows")
+    __slots__ = ("epoch", "ticket", "key", "encoder", "num_rows", "first_row")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     TICKET_FIELD_NUMBER: _ClassVar[int]
     KEY_FIELD_NUMBER: _ClassVar[int]
     ENCODER_FIELD_NUMBER: _ClassVar[int]
     NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROW_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     ticket: int
     key: str
     encoder: str
     num_rows: int
-    def __init__(self, epoch: _Optional[int] = ..., ticket: _Optional[int] = ..., key: _Optional[str] = ..., encoder: _Optional[str] = ..., num_rows: _Optional[int] = ...) -> None: ...
+    first_row: int
+    def __init__(self, epoch: _Optional[int] = ..., ticket: _Optional[int] = ..., key: _Optional[str] = ..., encoder: _Optional[str] = ..., num_rows: _Optional[int] = ..., first_row: _Optional[int] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("epoch", "key")

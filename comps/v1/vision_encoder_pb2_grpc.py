@@ -27,7 +27,7 @@ if _version_not_supported:
 
 
 class VisionEncoderStub:
-    """Turns image files into embeddings. Pixels go no further than this service.
+    """Turns image files into embeddings. Pixels go no further than the processes of this service.
     """
 
     def __init__(self, channel):
@@ -46,10 +46,20 @@ class VisionEncoderStub:
                 request_serializer=vlmesh_dot_v1_dot_vision__encoder__pb2.EmbedRequest.SerializeToString,
                 response_deserializer=vlmesh_dot_v1_dot_tensor__pb2.TensorFrame.FromString,
                 _registered_method=True)
+        self.AwaitIdle = channel.unary_unary(
+                '/vlmesh.v1.VisionEncoder/AwaitIdle',
+                request_serializer=vlmesh_dot_v1_dot_vision__encoder__pb2.AwaitIdleRequest.SerializeToString,
+                response_deserializer=vlmesh_dot_v1_dot_vision__encoder__pb2.AwaitIdleResponse.FromString,
+                _registered_method=True)
+        self.EncodeTiles = channel.unary_stream(
+                '/vlmesh.v1.VisionEncoder/EncodeTiles',
+                request_serializer=vlmesh_dot_v1_dot_vision__encoder__pb2.EncodeTilesRequest.SerializeToString,
+                response_deserializer=vlmesh_dot_v1_dot_tensor__pb2.TensorFrame.FromString,
+                _registered_method=True)
 
 
 class VisionEncoderServicer:
-    """Turns image files into embeddings. Pixels go no further than this service.
+    """Turns image files into embeddings. Pixels go no further than the processes of this service.
     """
 
     def Prepare(self, request, context):
@@ -70,6 +80,24 @@ class VisionEncoderServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def AwaitIdle(self, request, context):
+        """Optional, with Member.tower, and called only by other encoders. Answers once the tower has nothing to do.
+        FAILED_PRECONDITION: it has another tower.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def EncodeTiles(self, request, context):
+        """Optional, as AwaitIdle. Encodes tiles for the encoder that holds their image, and never passes them on. It sends
+        one float32 [rows, hidden size] tensor for each, in order. After any failure the caller encodes them elsewhere.
+        FAILED_PRECONDITION: it has another tower.
+        INVALID_ARGUMENT: a tile is not one that this tower takes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_VisionEncoderServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -83,6 +111,16 @@ def add_VisionEncoderServicer_to_server(servicer, server):
                     request_deserializer=vlmesh_dot_v1_dot_vision__encoder__pb2.EmbedRequest.FromString,
                     response_serializer=vlmesh_dot_v1_dot_tensor__pb2.TensorFrame.SerializeToString,
             ),
+            'AwaitIdle': grpc.unary_unary_rpc_method_handler(
+                    servicer.AwaitIdle,
+                    request_deserializer=vlmesh_dot_v1_dot_vision__encoder__pb2.AwaitIdleRequest.FromString,
+                    response_serializer=vlmesh_dot_v1_dot_vision__encoder__pb2.AwaitIdleResponse.SerializeToString,
+            ),
+            'EncodeTiles': grpc.unary_stream_rpc_method_handler(
+                    servicer.EncodeTiles,
+                    request_deserializer=vlmesh_dot_v1_dot_vision__encoder__pb2.EncodeTilesRequest.FromString,
+                    response_serializer=vlmesh_dot_v1_dot_tensor__pb2.TensorFrame.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'vlmesh.v1.VisionEncoder', rpc_method_handlers)
@@ -92,7 +130,7 @@ def add_VisionEncoderServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class VisionEncoder:
-    """Turns image files into embeddings. Pixels go no further than this service.
+    """Turns image files into embeddings. Pixels go no further than the processes of this service.
     """
 
     @staticmethod
@@ -138,6 +176,60 @@ class VisionEncoder:
             target,
             '/vlmesh.v1.VisionEncoder/Embed',
             vlmesh_dot_v1_dot_vision__encoder__pb2.EmbedRequest.SerializeToString,
+            vlmesh_dot_v1_dot_tensor__pb2.TensorFrame.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def AwaitIdle(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/vlmesh.v1.VisionEncoder/AwaitIdle',
+            vlmesh_dot_v1_dot_vision__encoder__pb2.AwaitIdleRequest.SerializeToString,
+            vlmesh_dot_v1_dot_vision__encoder__pb2.AwaitIdleResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def EncodeTiles(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/vlmesh.v1.VisionEncoder/EncodeTiles',
+            vlmesh_dot_v1_dot_vision__encoder__pb2.EncodeTilesRequest.SerializeToString,
             vlmesh_dot_v1_dot_tensor__pb2.TensorFrame.FromString,
             options,
             channel_credentials,

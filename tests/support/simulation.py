@@ -100,7 +100,7 @@ class Simulation:
         self.batcher = Batcher(self.limits, 1, Counters())
         self.arrivals = deque(random_sequence(rng, number, cross) for number in range(rng.randint(1, 14)))
         self.open, self.answers, self.complete = [], {}, set()
-        self.cache, self.held, self.attended, self.histories = {}, set(), set(), {}
+        self.cache, self.held, self.attended, self.histories = {}, {}, set(), {}
         self.steps, self.results, self.orders, self.fetched = deque(), deque(), deque(), deque()
         self.fetching, self.seen_results, self.seen_fetches = {}, [], []
         self.sent = {}
@@ -152,6 +152,7 @@ class Simulation:
             inputs = list(chunk.token_ids)
             for piece in chunk.images:
                 assert piece.key in self.held, "a step uses an image that stage 0 does not hold"
+                assert piece.image_row >= self.held[piece.key], "a step uses rows that were never encoded"
                 for offset in range(piece.num_rows):
                     inputs[piece.position - chunk.start + offset] = (ord(piece.key), piece.image_row + offset)
             for view in chunk.views:
@@ -226,17 +227,17 @@ class Simulation:
     def _take_order(self):
         order = self.orders.popleft()
         if isinstance(order, Prefetch):
-            self.fetching[order.image.key] = order.ticket
+            self.fetching[order.image.key] = order
         else:
-            self.held.discard(order.key)
+            self.held.pop(order.key, None)
             self.fetching.pop(order.key, None)
 
     def _finish_fetch(self):
         key = self.rng.choice(sorted(self.fetching))
         lost = self.rng.random() < 0.03
         if not lost:
-            self.held.add(key)
-        self.fetched.append((self.batcher.epoch, self.fetching.pop(key), "lost" if lost else ""))
+            self.held[key] = self.fetching[key].first_row
+        self.fetched.append((self.batcher.epoch, self.fetching.pop(key).ticket, "lost" if lost else ""))
 
     def _deliver(self, outputs):
         for output in outputs:

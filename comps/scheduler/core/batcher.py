@@ -121,8 +121,7 @@ class Batcher:
 
     def _update_image_cache(self) -> list[Prefetch | Release]:
         in_use = (key for step in self.in_flight for c in step.chunks if c.sequence.images for key in c.image_keys)
-        needed = (image for sequence in self.running for image in sequence.images if image.end > sequence.num_scheduled)
-        return self.image_cache.update(in_use, needed)
+        return self.image_cache.update(in_use, self.running, self.waiting, self.pool.cached_until)
 
     def _admit(self) -> None:
         while self.waiting and len(self.running) < self.limits.max_num_seqs:
@@ -196,7 +195,7 @@ class Batcher:
         start = sequence.num_scheduled
         end = min(len(sequence.tokens), start + (min(budget, logit_rows) if sequence.scores_prompt else budget))
         for image in sequence.images:
-            if not self.image_cache.is_ready(image.key):
+            if not self.image_cache.is_ready(image, start):
                 end = image.first_use(start, end)
         return end
 

@@ -32,9 +32,13 @@ class BlockPool:
     def blocks_for(self, num_tokens: int) -> int:
         return -(-num_tokens // self.block_size)
 
+    def cached_until(self, sequence: Sequence) -> int:
+        """How many tokens `admit` would find cached now."""
+        return len(self._cached_prefix(sequence)) * self.block_size
+
     def admit(self, sequence: Sequence) -> int | None:
         """Gives a sequence blocks for all its known tokens. Returns how many tokens are cached, or None if full."""
-        hits = [] if sequence.needs_every_row else self._cached_prefix(sequence)
+        hits = self._cached_prefix(sequence)
         num_new = self.blocks_for(len(sequence.tokens)) - len(hits)
         if num_new + sum(block in self._evictable for block in hits) > self.num_free:
             return None
@@ -82,6 +86,8 @@ class BlockPool:
 
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         hits: list[int] = []
+        if sequence.needs_every_row:
+            return hits
         # The last token is always computed, since its logits are needed.
         while self._block_of and len(hits) < (len(sequence.tokens) - 1) // self.block_size:
             block = self._block_of.get(self._hash(sequence, len(hits)))

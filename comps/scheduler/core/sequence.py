@@ -48,6 +48,10 @@ class Image:
         ranges = (self.seen_from,) if self.cross_rows else self.runs
         return min(next((max(run.start, start) for run in ranges if run.stop > start), end), end)
 
+    def row_at(self, position: int) -> int:
+        """The first of its rows that is needed from this position on."""
+        return 0 if self.cross_rows else sum(len(range(run.start, min(run.stop, position))) for run in self.runs)
+
     def slices(self, start: int, end: int) -> Iterator[ImageSlice]:
         row = 0
         for run in self.runs:

@@ -247,7 +247,7 @@ class Coordinator:
             self._last_failure = ""
         mesh = self.describe()
         for peer in self._peers:
-            if peer.status.role == pb.ROLE_GATEWAY:
+            if peer.status.role == pb.ROLE_GATEWAY or peer.status.tower:
                 peer.send(pb.Directive(mesh=mesh))
         members = {
             m.incarnation: {"role": role_name(m.role), "state": state_name(m.state), "address": m.address, "pid": m.pid}

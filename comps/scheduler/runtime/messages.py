@@ -51,8 +51,14 @@ def _add_chunk(message: stage_pb2.Step, chunk: Chunk, shift: int) -> None:
 
 
 def to_prefetch(epoch: int, order: Prefetch) -> pb.Prefetch:
-    image = order.image
-    return pb.Prefetch(epoch=epoch, ticket=order.ticket, key=image.key, encoder=image.encoder, num_rows=image.num_rows)
+    return pb.Prefetch(
+        epoch=epoch,
+        ticket=order.ticket,
+        key=order.image.key,
+        encoder=order.image.encoder,
+        num_rows=order.image.num_rows,
+        first_row=order.first_row,
+    )
 
 
 def to_chunk_results(result: stage_pb2.StepResult) -> dict[int, ChunkResult]:
