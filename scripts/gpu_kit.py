@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """Runs this checkout on an offline machine that has only Python, torch and transformers. See docs/gpu.md.
 
-    gpu_kit.py gather       downloads the wheels that such a machine lacks into .gpu-kit
-    gpu_kit.py python ...   runs this Python with those wheels and the checkout on its path
-    gpu_kit.py pytest ...   likewise
+gpu_kit.py gather       downloads the wheels that such a machine lacks into .gpu-kit
+gpu_kit.py python ...   runs this Python with those wheels and the checkout on its path
+gpu_kit.py pytest ...   likewise
 """
 
 import os

@@ -10,13 +10,14 @@ from pydantic import NonNegativeInt, PositiveInt
 from ..v1.sequence_pb2 import TileLayout
 from .chat_format import ChatFormat
 from .spec import DecoderSpec
+from .tower_spec import PixelScale, TowerSpec
 
 
 class Vision(ABC):
     """How images become tiles, and how tiles appear in a prompt."""
 
     tower: str
-    """Names the tower in the vision encoder."""
+    """Names the tower in the vision encoder: one of ours, or an entry point in `vlmesh.towers`."""
 
     tensor_prefixes: tuple[str, ...]
     """Checkpoint tensors under these prefixes belong to the encoder."""
@@ -36,11 +37,18 @@ class Vision(ABC):
     published_dtype = "float32"
     """What config.json names, and so what transformers computes in."""
 
+    pixel_scale = PixelScale()
+    spec: TowerSpec | None = None
+    """Set by `describe`. A tower without one has code of its own, and is planned as one in torch."""
+
     num_parameters: int
     """Of the tower's layers that run, and of the projector."""
 
     activation_values: int
     """An upper estimate of the values that are live at once while one tile is encoded."""
+
+    def describe(self, spec: TowerSpec) -> None:
+        self.spec, self.num_parameters, self.activation_values = spec, spec.num_parameters, spec.activation_values
 
     @abstractmethod
     def layout(self, width: int, height: int, max_tiles: int | None) -> TileLayout:

@@ -41,6 +41,8 @@ class Attention:
 
     qkv_bias: bool = False
     out_bias: bool = False
+    norm_spans_heads: bool = False
+    """Whether `qk_norm` takes all heads side by side as one."""
 
     @property
     def query_size(self) -> int:
@@ -53,7 +55,8 @@ class Attention:
     def shapes(self, hidden_size: int) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
         if self.qk_norm:
-            shapes |= self.qk_norm.shapes("q_norm", self.head_dim) | self.qk_norm.shapes("k_norm", self.head_dim)
+            for name, size in (("q_norm", self.query_size), ("k_norm", self.key_size)):
+                shapes |= self.qk_norm.shapes(name, size if self.norm_spans_heads else self.head_dim)
         if self.sees == "images":
             shapes |= {"attention_gate.weight": (1,), "mlp_gate.weight": (1,)}
         for name, size in (("q", self.query_size), ("k", self.key_size), ("v", self.key_size)):
@@ -70,11 +73,11 @@ class Dense:
 
     bias: bool = False
 
-    def shapes(self, hidden_size: int) -> dict[str, Shape]:
+    def shapes(self, hidden_size: int, output_size: int | None = None) -> dict[str, Shape]:
         shapes: dict[str, Shape] = {}
         for name in ("gate", "up") if self.gated else ("up",):
             shapes |= _linear_shapes(name, self.size, hidden_size, self.bias)
-        return shapes | _linear_shapes("down", hidden_size, self.size, self.bias)
+        return shapes | _linear_shapes("down", output_size or hidden_size, self.size, self.bias)
 
 
 @dataclass(frozen=True)
@@ -85,9 +88,12 @@ class LayerSpec:
     norm: NormSpec
     mixer: Attention
     mlp: Dense
+    scaled: bool = False
+    """Whether each branch's result is first multiplied by a vector, `out.scale` or `down.scale`."""
 
     def shapes(self) -> dict[str, Shape]:
         """Its tensors by our names. Linear weights are [out, in]."""
         size = self.hidden_size
         norms = self.norm.shapes("attention_norm", size) | self.norm.shapes("mlp_norm", size)
-        return norms | self.mixer.shapes(size) | self.mlp.shapes(size)
+        scales: dict[str, Shape] = {"out.scale": (size,), "down.scale": (size,)} if self.scaled else {}
+        return norms | self.mixer.shapes(size) | self.mlp.shapes(size) | scales

@@ -1,6 +1,7 @@
 """Families that other packages add. An entry point's name is the `model_type` that it reads."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.metadata import EntryPoint, entry_points
 
@@ -22,11 +23,27 @@ def plugin_types() -> set[str]:
 
 def find_plugin(model_type: str) -> Family | None:
     """Only this type's plug-in is ever imported, so a broken one harms no other model."""
-    found = list(entry_points(group=GROUP, name=model_type))
+    entry = find_entry(GROUP, model_type, "read model type")
+    return partial(_read, entry) if entry else None
+
+
+def find_entry(group: str, name: str, purpose: str) -> EntryPoint | None:
+    found = list(entry_points(group=group, name=name))
     if len(found) > 1:
         claims = " and ".join(sorted(map(_describe, found)))
-        raise VlmeshError(f"the plug-ins {claims} both read model type {model_type!r}; uninstall one")
-    return partial(_read, found[0]) if found else None
+        raise VlmeshError(f"the plug-ins {claims} both {purpose} {name!r}; uninstall one")
+    return found[0] if found else None
+
+
+@contextlib.contextmanager
+def blaming(entry: EntryPoint) -> Iterator[None]:
+    try:
+        yield
+    except VlmeshError:
+        raise
+    except (Exception, SystemExit) as error:  # it is another package's code
+        reason = f"{type(error).__name__}: {one_line(error)}"
+        raise VlmeshError(f"the plug-in {_describe(entry)} failed: {reason}") from error
 
 
 def _describe(entry: EntryPoint) -> str:
@@ -34,14 +51,9 @@ def _describe(entry: EntryPoint) -> str:
 
 
 def _read(entry: EntryPoint, checkpoint: Checkpoint, config: Json) -> Model:
-    try:
+    with blaming(entry):
         model = entry.load()(checkpoint, config)
         if not isinstance(model, Model):
             raise TypeError(f"it returned a {type(model).__name__}, where a Model was due")
         check_model(model)
-    except VlmeshError:
-        raise
-    except (Exception, SystemExit) as error:  # it is another package's code
-        reason = f"{type(error).__name__}: {one_line(error)}"
-        raise VlmeshError(f"the plug-in {_describe(entry)} failed: {reason}") from error
-    return model
+        return model

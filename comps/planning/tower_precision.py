@@ -6,6 +6,8 @@ from ..common import host
 from ..common.settings import DTypeName
 from ..models.family import Vision
 
+_GPU_BATCH = 8  # some 8,000 rows fill a card, and a tile that arrives waits behind no more
+
 
 def tower_dtype(
     vision: Vision, asked: DTypeName, on_gpu: bool, gpu_has_bfloat16: bool
@@ -20,3 +22,8 @@ def tower_dtype(
         if on_gpu and asked != "auto":
             return "float16"
     return "float32"
+
+
+def batch_size(vision: Vision, on_gpu: bool) -> int:
+    """The most tiles that go through the tower at once."""
+    return _GPU_BATCH if on_gpu and vision.spec else 1

@@ -69,7 +69,7 @@ class Comparison:
         """A layer gets the reference's input where the trace has it, so its error is its own."""
         trace, hidden = self.trace, self._embed()
         if self.prompt.tiles is not None and self._image is not None:
-            pixels = self.prompt.tiles.reshape(-1, np.prod(self.prompt.tiles.shape[-3:]))
+            pixels = self.prompt.tiles.reshape(len(self.prompt.tiles), -1)
             yield self._section("vision", {PIXELS: pixels, IMAGE: self._image})
         yield self._section("input", {EMBEDDING: hidden})
         for number in range(self._model.decoder.num_layers):
@@ -154,15 +154,23 @@ class Comparison:
     def _encode(self, prompt: Prompt, picture: Image | None) -> None:
         """Without a picture the prompt has its tiles already."""
         from ..vision_encoder.towers import load_tower
+        from ..vision_encoder.towers.pixels import normalize, split, to_levels
 
         if (vision := self._model.vision) is None:
             raise VlmeshError("the recorded prompt has an image, but this model takes none")
         tower = load_tower(self._checkpoint, vision, "float32", self._threads)
         if picture:
-            prompt.tiles = tower.preprocess(picture, vision.layout(*picture.size, None))
-        assert prompt.tiles is not None
+            layout = vision.layout(*picture.size, None)
+            pieces = tower.cut(picture, layout)
+            # A piece that holds the whole grid is compared tile by tile.
+            is_whole = len(pieces) < layout.num_tiles
+            tiles = split(pieces[0], len(pieces[0]) // layout.rows) if is_whole else np.stack(pieces)
+            prompt.tiles = normalize(tiles, vision.pixel_scale)
+        else:
+            assert prompt.tiles is not None
+            pieces = list(to_levels(prompt.tiles, vision.pixel_scale))
         try:
-            self._image = np.concatenate([tower.encode(tile) for tile in prompt.tiles])
+            self._image = np.concatenate(tower.encode(pieces))
         except (RuntimeError, ValueError) as error:
             raise VlmeshError(f"our tower cannot encode tiles of shape {list(prompt.tiles.shape)}: {error}") from None
 

@@ -25,7 +25,7 @@ class Prompt:
     """Of the placeholders."""
 
     tiles: Array | None = None
-    """As our tower takes them."""
+    """Normalised, [tiles, 3, size, size]."""
 
 
 @dataclass

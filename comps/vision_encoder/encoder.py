@@ -117,12 +117,12 @@ class Encoder:
             self._embeddings[key] = embeddings
         return embeddings
 
-    def _preprocess(self, held: _HeldImage) -> Array:
-        return self._tower.preprocess(decode(held.data, self._max_pixels), held.layout)
+    def _preprocess(self, held: _HeldImage) -> list[Array]:
+        return self._tower.cut(decode(held.data, self._max_pixels), held.layout)
 
     def _encode_piece(self, piece: Array, num_tiles: int) -> Array:
         started = time.perf_counter()
-        rows = self._tower.encode(piece)
+        (rows,) = self._tower.encode([piece])
         BUSY.inc(time.perf_counter() - started)
         TILES.inc(num_tiles)
         return rows

@@ -33,7 +33,7 @@ def test_an_image_chat_gives_what_one_process_computes(cluster):
     messages = [{"role": "user", "parts": [{"image": layout}, {"text": QUESTION}]}]
     prompt = prompts.render(RenderRequest(messages=messages, add_generation_prompt=True))
     (run,), tokens = prompt.images[0].runs, list(prompt.token_ids)
-    rows = np.concatenate([tower.encode(tile) for tile in tower.preprocess(picture, layout)])
+    rows = np.concatenate(tower.encode(tower.cut(picture, layout)))
     image = (rows, range(run.start, run.start + run.length))
     stages = Stages(cluster.model, ["torch"], [model.decoder.num_layers], num_blocks=512)
     for count, token in enumerate(answer):

@@ -3,7 +3,7 @@
 import math
 from typing import Literal
 
-from pydantic import BaseModel, PositiveInt
+from pydantic import BaseModel, PositiveFloat, PositiveInt
 
 from ...common.errors import VlmeshError
 from ...v1.sequence_pb2 import TileLayout
@@ -11,8 +11,12 @@ from .. import llama
 from ..checkpoint import Checkpoint
 from ..config import Json, parse
 from ..family import Model, Vision
+from ..layer_spec import LayerSpec, NormSpec
 from ..names import Placement
-from .vit import VitConfig
+from ..tower_spec import Projector, TowerSpec
+from .vit import PixelConfig, Resample, VitConfig, plain_mlp
+
+TOWER_PREFIX, PROJECTOR_PREFIX = "model.vision_model.", "model.connector."
 
 _BORDER = "<fake_token_around_image>"
 _DEFAULT_TILES_ALONG = 4
@@ -23,11 +27,12 @@ class _Edge(BaseModel):
     longest_edge: PositiveInt
 
 
-class _Preprocessor(BaseModel):
+class _Preprocessor(PixelConfig):
     size: _Edge = _Edge(longest_edge=1456)
     max_image_size: _Edge = _Edge(longest_edge=364)
     do_image_splitting: bool = True
     do_resize: Literal[True] = True
+    resample: Resample = 1  # Lanczos
 
 
 class _Tower(VitConfig):
@@ -37,6 +42,8 @@ class _Tower(VitConfig):
     num_attention_heads: PositiveInt = 16
     image_size: PositiveInt = 224
     patch_size: PositiveInt = 32
+    hidden_act: str = "gelu_pytorch_tanh"
+    layer_norm_eps: PositiveFloat = 1e-6
 
 
 class _Config(BaseModel):
@@ -50,8 +57,9 @@ class Idefics3Vision(Vision):
     """Scales the long side to a fixed length, stretches both sides to whole tiles, and appends an overview."""
 
     tower = "idefics3"
-    tensor_prefixes = ("model.vision_model.", "model.connector.")
+    tensor_prefixes = (TOWER_PREFIX, PROJECTOR_PREFIX)
     marker = placeholder = "<image>"
+    resample: Resample
 
     def __init__(self, tile_size: int, longest_edge: int, splits: bool, tokens_per_tile: int) -> None:
         self.tile_size = tile_size
@@ -70,21 +78,20 @@ class Idefics3Vision(Vision):
                 return TileLayout(rows=rows, columns=columns, num_tiles=num_tiles, num_tokens=num_tokens)
         return TileLayout(num_tiles=1, num_tokens=self._tokens_per_tile)
 
-    def scaled_edge(self, tiles_along: int) -> int:
-        """The length that the long side is scaled to for a grid this long; 0 stands for a single tile."""
-        return min(tiles_along * self.tile_size, self._longest_edge) or self._longest_edge
+    def scaled_size(self, width: int, height: int, tiles_along: int) -> tuple[int, int]:
+        """What an image is first scaled to for a grid this long; 0 stands for a single tile.
+
+        This and the next round as the publisher does, in the same order, since a pixel can decide a row of tiles.
+        """
+        long_side = min(tiles_along * self.tile_size, self._longest_edge) or self._longest_edge
+        short = int(long_side / (width / height)) if width >= height else int(long_side * (width / height))
+        short = max(short + short % 2, 1)
+        return (long_side, short) if width >= height else (short, long_side)
 
     def _tiles_across(self, width: int, height: int, along: int) -> int:
-        """Rounds as the publisher does, in the same order, since a pixel can decide a whole row of tiles."""
-
-        def short_side(long_side: int, aspect: float) -> int:
-            return int(long_side / aspect) if width >= height else int(long_side * aspect)
-
-        long_side = self.scaled_edge(along)
-        short = short_side(long_side, width / height)
-        short = max(short + short % 2, 1)
-        aspect = long_side / short if width >= height else short / long_side
-        return math.ceil(short_side(along * self.tile_size, aspect) / self.tile_size)
+        scaled_width, scaled_height = self.scaled_size(width, height, along)
+        long_side, aspect = along * self.tile_size, scaled_width / scaled_height
+        return math.ceil(int(long_side / aspect if width >= height else long_side * aspect) / self.tile_size)
 
     def expand(self, layout: TileLayout) -> str:
         tile = self.placeholder * self._tokens_per_tile
@@ -95,7 +102,7 @@ class Idefics3Vision(Vision):
         return (grid + "\n" if grid else "") + f"{_BORDER}<global-img>{tile}{_BORDER}"
 
 
-def preprocessor_config(checkpoint: Checkpoint) -> Json:
+def _preprocessor_config(checkpoint: Checkpoint) -> Json:
     """Without a file for it, that of the published models with the tower's own tile size."""
     if stored := checkpoint.image_processor_config():
         return stored
@@ -103,23 +110,31 @@ def preprocessor_config(checkpoint: Checkpoint) -> Json:
     return {"size": {"longest_edge": _DEFAULT_TILES_ALONG * tile_size}, "max_image_size": {"longest_edge": tile_size}}
 
 
-def _num_parameters(config: _Config, decoder_size: int) -> int:
-    vit, width = config.vision_config, config.vision_config.hidden_size
-    layer = vit.layer_parameters + 7 * width  # the biases of Q, K and V, and two norms
-    connector = width * config.scale_factor**2 * decoder_size
-    return vit.patch_parameters + vit.num_patches * width + vit.num_hidden_layers * layer + 2 * width + connector
+def _tower_spec(config: _Config, tile_size: int, decoder_size: int) -> TowerSpec:
+    vit = config.vision_config
+    norm, mlp = NormSpec("layer", vit.layer_norm_eps), plain_mlp(vit.intermediate_size, vit.hidden_act)
+    return TowerSpec(
+        LayerSpec(vit.hidden_size, norm, vit.attention(qkv_bias=True), mlp),
+        vit.num_hidden_layers,
+        tile_size,
+        vit.patch_size,
+        vit.stored_side,
+        Projector(decoder_size),
+        position_fit="floor",
+        final_norm=norm,
+        merge_size=config.scale_factor,
+    )
 
 
 def read(checkpoint: Checkpoint, values: Json) -> Model:
     config = parse(_Config, values, "config.json")
     if (decoder_type := config.text_config.get("model_type", "llama")) != "llama":
         raise VlmeshError(f"config.json: Idefics3 with a {decoder_type!r} decoder is not supported")
-    images = parse(_Preprocessor, preprocessor_config(checkpoint), "preprocessor_config.json")
-    tile_size = images.max_image_size.longest_edge
-    decoder, vit = llama.decoder_spec(config.text_config), config.vision_config
-    tokens_per_tile = (tile_size // vit.patch_size // config.scale_factor) ** 2
-    vision = Idefics3Vision(tile_size, images.size.longest_edge, images.do_image_splitting, tokens_per_tile)
-    vision.num_parameters = _num_parameters(config, decoder.hidden_size)
-    vision.activation_values = vit.activation_values(tile_size) + tokens_per_tile * decoder.hidden_size
+    images = parse(_Preprocessor, _preprocessor_config(checkpoint), "preprocessor_config.json")
+    decoder = llama.decoder_spec(config.text_config)
+    spec = _tower_spec(config, images.max_image_size.longest_edge, decoder.hidden_size)
+    vision = Idefics3Vision(spec.tile_size, images.size.longest_edge, images.do_image_splitting, spec.tokens_per_tile)
+    vision.pixel_scale, vision.resample = images.pixel_scale, images.resample
+    vision.describe(spec)
     placement = Placement(("model.text_model.",), ("",), config.tie_word_embeddings)
     return Model(decoder, llama.NAMES.under(placement), vision=vision)

@@ -13,7 +13,7 @@ from ..checkpoint import Checkpoint
 from ..config import Json, parse
 from ..family import Model, Vision
 from ..names import Placement
-from .vit import CLIP_MEAN, CLIP_STD, VitConfig
+from .vit import CLIP_MEAN, CLIP_STD, PixelConfig, Resample, VitConfig
 
 Grid = tuple[int, int]
 """Rows and columns of tiles."""
@@ -51,11 +51,12 @@ class _Size(BaseModel):
     width: PositiveInt = 224
 
 
-class _Preprocessor(BaseModel):
+class _Preprocessor(PixelConfig):
     size: _Size = _Size()
     max_image_tiles: PositiveInt = 4
     do_resize: Literal[True] = True
     do_pad: Literal[True] = True
+    resample: Resample = 2  # bilinear
 
 
 class _Tower(VitConfig):
@@ -88,6 +89,7 @@ class MllamaVision(Vision):
     tensor_prefixes = ("vision_model.", "multi_modal_projector.", "model.vision_model.", "model.multi_modal_projector.")
     marker = placeholder = "<|image|>"
     text_turns_as_strings = True  # the published template would print a system message's list of parts
+    resample: Resample
 
     def __init__(self, tile_size: int, max_tiles: int, rows_per_tile: int) -> None:
         self.tile_size = tile_size
@@ -109,7 +111,7 @@ class MllamaVision(Vision):
         return self.placeholder
 
 
-def preprocessor_config(checkpoint: Checkpoint) -> Json:
+def _preprocessor_config(checkpoint: Checkpoint) -> Json:
     """Without a file for it, that of the published models with the tower's own tiles."""
     if stored := checkpoint.image_processor_config():
         return stored
@@ -137,13 +139,15 @@ def _check_tower(tower: _Tower, images: _Preprocessor) -> None:
 def _vision(tower: _Tower, images: _Preprocessor, decoder_size: int) -> MllamaVision:
     _check_tower(tower, images)
     width, num_layers = tower.hidden_size, tower.num_hidden_layers + tower.num_global_layers
-    vision = MllamaVision(tower.image_size, images.max_image_tiles, tower.num_patches + 1)
+    vision = MllamaVision(tower.image_size, images.max_image_tiles, tower.stored_side**2 + 1)
+    vision.pixel_scale, vision.resample = images.pixel_scale, images.resample
     slots = (len(tower.supported_aspect_ratios) + 1) * tower.max_num_tiles
     positions = (slots * (vision.rows_per_tile + 2) + vision.rows_per_tile) * width
-    layers = num_layers * (tower.layer_parameters + 3 * width)  # two norms more, and no bias after attention
+    patches = (3 * tower.patch_size**2 + 1) * width  # with the class token
+    layers = num_layers * (4 * width * width + (2 * width + 1) * tower.intermediate_size + 5 * width)
     gates = 2 * tower.num_global_layers + 3
     projector = (tower.vision_output_dim + 1) * decoder_size
-    vision.num_parameters = tower.patch_parameters + positions + layers + 4 * width + gates + projector
+    vision.num_parameters = patches + positions + layers + 4 * width + gates + projector
     # Every image fills all the tile slots. Attention is fused, but its mask is made in full.
     rows = tower.max_num_tiles * (vision.rows_per_tile + 7)
     row_values = 8 * width + 2 * tower.intermediate_size + 3 * tower.vision_output_dim + decoder_size
@@ -170,7 +174,7 @@ def read(checkpoint: Checkpoint, values: Json) -> Model:
     decoder = llama.decoder_spec(_TEXT_DEFAULTS | values.get("text_config", {}))
     if not cross_layers or cross_layers[-1] >= decoder.num_layers:
         raise VlmeshError(f"config.json: cross_attention_layers must name some of the {decoder.num_layers} layers")
-    images = parse(_Preprocessor, preprocessor_config(checkpoint), "preprocessor_config.json")
+    images = parse(_Preprocessor, _preprocessor_config(checkpoint), "preprocessor_config.json")
     vision = _vision(config.vision_config, images, decoder.hidden_size)
     rows = vision.max_tiles * vision.rows_per_tile
     decoder = replace(decoder, cross_layers=cross_layers, max_image_rows=rows, extra_embeddings=_EXTRA_EMBEDDINGS)

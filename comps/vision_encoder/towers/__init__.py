@@ -1,24 +1,32 @@
-"""Vision towers, one file per kind. They are transformers' classes, filled with a checkpoint's tensors by name."""
+"""Vision towers. Each is imported only for its own models, since some need torch."""
 
-import torch
+from collections.abc import Callable
+from importlib import import_module
 
+from ...common.errors import VlmeshError
 from ...common.settings import DTypeName
 from ...models.checkpoint import Checkpoint
 from ...models.family import Vision
-from . import int8
-from .base import Tower, configure_torch
-from .idefics3 import Idefics3Tower
-from .internvl import InternVLTower
-from .mllama import MllamaTower
+from ...models.plugins import blaming, find_entry
+from .base import Tower, TowerOptions
 
-_TOWERS: dict[str, type[Tower]] = {"idefics3": Idefics3Tower, "internvl": InternVLTower, "mllama": MllamaTower}
+GROUP = "vlmesh.towers"
+
+_CLASSES = {"idefics3": "Idefics3Tower", "internvl": "InternVLTower", "mllama": "MllamaTower"}
 
 
 def load_tower(
     checkpoint: Checkpoint, vision: Vision, dtype: DTypeName, num_threads: int, device: str = "cpu"
 ) -> Tower:
-    place = torch.device(device)
-    tower = _TOWERS[vision.tower](checkpoint, vision, configure_torch(vision, dtype, num_threads, place), place)
-    if dtype == "auto" and place.type == "cpu" and int8.is_fastest() and int8.was_checked(checkpoint):
-        tower.quantize(num_threads)
-    return tower
+    options = TowerOptions(dtype, num_threads, device)
+    if name := _CLASSES.get(vision.tower):
+        load: Callable[[Checkpoint, Vision, TowerOptions], Tower]
+        load = getattr(import_module(f".{vision.tower}", __name__), name)
+        return load(checkpoint, vision, options)
+    if not (entry := find_entry(GROUP, vision.tower, "provide the tower")):
+        raise VlmeshError(f"no installed plug-in provides the tower {vision.tower!r}; see docs/adding-a-model.md")
+    with blaming(entry):
+        tower = entry.load()(checkpoint, vision, options)
+        if not isinstance(tower, Tower):
+            raise TypeError(f"it returned a {type(tower).__name__}, which lacks a member of Tower")
+        return tower

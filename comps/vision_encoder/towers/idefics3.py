@@ -1,41 +1,51 @@
-"""The tower of Idefics3 and SmolVLM."""
+"""The tower of Idefics3 and SmolVLM: SigLIP, a pixel shuffle and a linear projector."""
 
-import torch
+import numpy as np
 from PIL.Image import Image
-from transformers.models.idefics3.configuration_idefics3 import Idefics3Config
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
-from transformers.models.idefics3.modeling_idefics3 import Idefics3Connector, Idefics3VisionTransformer
 
 from ...common.rpc.tensors import Array
 from ...models.checkpoint import Checkpoint
-from ...models.families.idefics3 import Idefics3Vision, preprocessor_config
+from ...models.families.idefics3 import PROJECTOR_PREFIX, TOWER_PREFIX, Idefics3Vision
 from ...v1.sequence_pb2 import TileLayout
-from .base import Tower
+from .base import TowerOptions
+from .pixels import split
+from .vit import VitTower
+from .weights import Source
+
+_OUTER = {
+    "patches.weight": f"{TOWER_PREFIX}embeddings.patch_embedding.weight",
+    "patches.bias": f"{TOWER_PREFIX}embeddings.patch_embedding.bias",
+    "positions": f"{TOWER_PREFIX}embeddings.position_embedding.weight",
+    "final_norm.weight": f"{TOWER_PREFIX}post_layernorm.weight",
+    "final_norm.bias": f"{TOWER_PREFIX}post_layernorm.bias",
+    "projector.out.weight": f"{PROJECTOR_PREFIX}modality_projection.proj.weight",
+}
+_MODULES = {
+    "attention_norm": "layer_norm1",
+    **{module: f"self_attn.{module}_proj" for module in ("q", "k", "v", "out")},
+    "mlp_norm": "layer_norm2",
+    "up": "mlp.fc1",
+    "down": "mlp.fc2",
+}
 
 
-class Idefics3Tower(Tower):
-    def __init__(
-        self, checkpoint: Checkpoint, vision: Idefics3Vision, dtype: torch.dtype, device: torch.device
-    ) -> None:
-        super().__init__(checkpoint, vision, dtype, device)
+class Idefics3Tower(VitTower):
+    def __init__(self, checkpoint: Checkpoint, vision: Idefics3Vision, options: TowerOptions) -> None:
         self._vision = vision
-        self._processor = Idefics3ImageProcessorPil.from_dict(preprocessor_config(checkpoint))
-        config = Idefics3Config.from_dict(checkpoint.json("config.json"))
-        with torch.device("meta"):
-            self._tower = Idefics3VisionTransformer._from_config(config.vision_config, attn_implementation="sdpa")
-            self._connector = Idefics3Connector(config)
-        self._load_weights({"model.vision_model.": self._tower, "model.connector.": self._connector})
+        super().__init__(checkpoint, vision, options)
 
-    def preprocess(self, picture: Image, layout: TileLayout) -> Array:
-        features = self._processor(
-            [[picture]],
-            size={"longest_edge": self._vision.scaled_edge(max(layout.rows, layout.columns))},
-            do_image_splitting=layout.num_tiles > 1,
-            input_data_format="channels_last",  # else a picture 1 or 3 pixels high is taken for channels
-        )
-        tiles: Array = features["pixel_values"][0]
-        return tiles
+    def cut(self, picture: Image, layout: TileLayout) -> list[Array]:
+        """Each scaling starts from the one before, as in the publisher's processor."""
+        vision, size = self._vision, self._vision.tile_size
+        picture = picture.resize(vision.scaled_size(*picture.size, max(layout.rows, layout.columns)), vision.resample)
+        tiles: list[Array] = []
+        if layout.num_tiles > 1:
+            picture = picture.resize((layout.columns * size, layout.rows * size), vision.resample)
+            tiles = list(split(np.asarray(picture), size))
+        return [*tiles, np.asarray(picture.resize((size, size), vision.resample))]
 
-    def _forward(self, tiles: torch.Tensor) -> torch.Tensor:
-        rows: torch.Tensor = self._connector(self._tower(pixel_values=tiles).last_hidden_state)
-        return rows
+    def source(self, name: str) -> Source:
+        if name in _OUTER:
+            return Source((_OUTER[name],))
+        _, layer, module, kind = name.split(".")
+        return Source((f"{TOWER_PREFIX}encoder.layers.{layer}.{_MODULES[module]}.{kind}",))

@@ -1,20 +1,25 @@
 """The tower of Llama-3.2-Vision. Its tiles attend to each other, so an image goes through it in one piece."""
 
+import math
+from collections.abc import Sequence
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
 from transformers.models.mllama.configuration_mllama import MllamaConfig
-from transformers.models.mllama.image_processing_pil_mllama import MllamaImageProcessorPil
 from transformers.models.mllama.modeling_mllama import MllamaVisionModel
 
 from ...common.rpc.tensors import Array
 from ...models.checkpoint import Checkpoint
-from ...models.families.mllama import MllamaVision, preprocessor_config
+from ...models.families.mllama import MllamaVision
 from ...v1.sequence_pb2 import TileLayout
-from .base import Source, Tower
+from .base import TowerOptions
+from .pixels import normalize, split
+from .torch_device import configure_torch, to_torch
+from .weights import Source, TowerWeights
 
 
 class _Stack(torch.nn.Module):
@@ -37,10 +42,15 @@ class _Stack(torch.nn.Module):
         return SimpleNamespace(last_hidden_state=x, hidden_states=inputs)
 
 
-class MllamaTower(Tower):
-    def __init__(self, checkpoint: Checkpoint, vision: MllamaVision, dtype: torch.dtype, device: torch.device) -> None:
-        super().__init__(checkpoint, vision, dtype, device)
-        self._processor = MllamaImageProcessorPil.from_dict(preprocessor_config(checkpoint))
+class MllamaTower:
+    """It is transformers' own, filled with the checkpoint's tensors."""
+
+    batch_size = 1
+
+    def __init__(self, checkpoint: Checkpoint, vision: MllamaVision, options: TowerOptions) -> None:
+        self._vision = vision
+        self._device, self._dtype = configure_torch(vision, options)
+        self.arithmetic = str(self._dtype)
         config: Any = MllamaConfig.from_dict(checkpoint.json("config.json"))
         sizes = config.vision_config
         self._num_slots: int = sizes.max_num_tiles
@@ -51,30 +61,46 @@ class MllamaTower(Tower):
         tower.transformer = _Stack(tower.transformer.layers, sizes.intermediate_layers_indices)
         tower.global_transformer = _Stack(tower.global_transformer.layers, [])
         self._tower = tower
-        self._load_weights({"vision_model.": self._tower, "multi_modal_projector.": self._projector})
+        whole = torch.nn.ModuleDict({"vision_model": tower, "multi_modal_projector": self._projector}).eval()
+        shapes = {name: tuple(blank.shape) for name, blank in whole.state_dict().items()}
+        self._weights = TowerWeights(checkpoint, vision.tensor_prefixes, shapes, lambda n: Source((n, f"model.{n}")))
+        state = {name: to_torch(self._weights.read(name)).to(self._device, self._dtype) for name in shapes}
+        whole.load_state_dict(state, assign=True)
 
-    def preprocess(self, picture: Image, layout: TileLayout) -> Array:
-        """One piece, whose shape tells the grid: [1, rows, columns, 3, size, size]."""
-        features = self._processor(
-            [[picture]],
-            max_image_tiles=layout.num_tiles,  # the best grid of all is also the best of those no larger
-            input_data_format="channels_last",  # else a picture 1 or 3 pixels high is taken for channels
+    def cut(self, picture: Image, layout: TileLayout) -> list[Array]:
+        """One piece: the whole grid, black where the picture does not reach. It is enlarged only to one tile's size."""
+        size = self._vision.tile_size
+        canvas = np.zeros(((layout.rows or 1) * size, (layout.columns or 1) * size, 3), np.uint8)
+        width, height = (
+            min(max(side, size), room) for side, room in zip(picture.size, canvas.shape[1::-1], strict=True)
         )
-        tiles: Array = features["pixel_values"][0][0]
-        return tiles.reshape(1, layout.rows or 1, layout.columns or 1, *tiles.shape[1:])
+        if width / picture.width < height / picture.height:
+            height = min(math.floor(picture.height * (width / picture.width)) or 1, height)
+        else:
+            width = min(math.floor(picture.width * (height / picture.height)) or 1, width)
+        canvas[:height, :width] = np.asarray(picture.resize((width, height), self._vision.resample))
+        return [canvas]
 
-    def _forward(self, tiles: Tensor) -> Tensor:
+    def encode(self, tiles: Sequence[Array]) -> list[Array]:
+        return [self._encode(canvas) for canvas in tiles]
+
+    def checksum(self) -> int:
+        return self._weights.checksum()
+
+    @torch.inference_mode()
+    def _encode(self, canvas: Array) -> Array:
         """Empty slots are run too, since the real tiles attend to them, and only their results are dropped."""
-        count, grid = tiles.shape[1] * tiles.shape[2], tuple(tiles.shape[1:3])
-        slots = tiles.new_zeros(len(tiles), 1, self._num_slots, *tiles.shape[3:])
-        slots[:, 0, :count] = tiles.flatten(1, 2)
+        size, device = self._vision.tile_size, self._device
+        shapes = [(rows * size, columns * size, 3) for rows, columns in self._grids]
+        if canvas.shape not in shapes:
+            raise ValueError(f"a piece has shape {list(canvas.shape)}, which is no grid of tiles of {size} pixels")
+        tiles = torch.from_numpy(normalize(split(canvas, size), self._vision.pixel_scale))
+        slots = torch.zeros(1, 1, self._num_slots, *tiles.shape[1:], device=device, dtype=self._dtype)
+        slots[0, 0, : len(tiles)] = tiles
         states = self._tower(
             pixel_values=slots,
-            aspect_ratio_ids=torch.full((len(tiles), 1), 1 + self._grids.index(grid), device=self.device),
-            aspect_ratio_mask=(torch.arange(self._num_slots, device=self.device) < count).repeat(len(tiles), 1, 1),
+            aspect_ratio_ids=torch.full((1, 1), 1 + shapes.index(canvas.shape), device=device),
+            aspect_ratio_mask=(torch.arange(self._num_slots, device=device) < len(tiles))[None, None],
         ).last_hidden_state
-        rows: Tensor = self._projector(states[:, 0, :count].flatten(1, 2))
+        rows: Array = self._projector(states[0, 0, : len(tiles)].flatten(0, 1)).cpu().float().numpy()
         return rows
-
-    def _source(self, name: str) -> Source:
-        return Source((name, f"model.{name}"))

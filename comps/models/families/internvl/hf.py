@@ -3,14 +3,14 @@
 from dataclasses import replace
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, BeforeValidator, Field, PositiveInt
 
 from ...checkpoint import Checkpoint
 from ...config import Json, parse
 from ...family import Model
 from ...names import Placement
 from ..decoders import read_decoder
-from ..vit import CLIP_MEAN, CLIP_STD
+from ..vit import CLIP_MEAN, CLIP_STD, Deviations, Means, PixelConfig
 from .vision import CONTEXT_TOKEN, IMAGENET_MEAN, IMAGENET_STD, InternVitConfig, InternVLVision, Tiling
 
 TOWER_PREFIX, PROJECTOR_PREFIX = "vision_tower.", "multi_modal_projector."
@@ -52,24 +52,18 @@ class _Config(BaseModel):
     tie_word_embeddings: bool = False
 
 
-class _Preprocessor(BaseModel):
+class _Preprocessor(PixelConfig):
     size: _Side | None = None
     min_patches: PositiveInt = 1
     max_patches: PositiveInt = 12
-    image_mean: tuple[float, float, float] = CLIP_MEAN
-    image_std: tuple[PositiveFloat, PositiveFloat, PositiveFloat] = CLIP_STD
-    do_normalize: bool = True
-    do_rescale: bool = True
-    rescale_factor: PositiveFloat = 1 / 255
+    image_mean: Means = CLIP_MEAN
+    image_std: Deviations = CLIP_STD
     do_resize: Literal[True] = True
     resample: Literal[3] = 3  # bicubic
 
     def tiling(self, default_size: int) -> Tiling:
-        """With the mean and standard deviation that have the same effect on values from 0 to 1."""
-        top = 255 * (self.rescale_factor if self.do_rescale else 1)
-        statistics = (self.image_mean, self.image_std) if self.do_normalize else ((0, 0, 0), (1, 1, 1))
-        mean, std = (tuple(value / top for value in values) for values in statistics)
-        return Tiling(self.size or default_size, self.min_patches, self.max_patches, mean=mean, std=std)
+        scale = self.pixel_scale
+        return Tiling(self.size or default_size, self.min_patches, self.max_patches, mean=scale.mean, std=scale.std)
 
 
 def read(checkpoint: Checkpoint, values: Json) -> Model:

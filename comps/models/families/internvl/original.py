@@ -73,5 +73,6 @@ def read(checkpoint: Checkpoint, values: Json) -> Model:
         config.downsample_ratio,
         model.decoder.hidden_size,
         by_columns=config.ps_version == "v1",
+        is_original=True,
     )
     return replace(model, vision=vision, chat_format=chat_format, prefers_sentencepiece=True)

@@ -1,6 +1,6 @@
 """What InternVL's two checkpoint formats share: the tower's description, dynamic tiling and the image's tokens."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from pydantic import PositiveFloat
@@ -8,7 +8,9 @@ from pydantic import PositiveFloat
 from ....common.errors import VlmeshError
 from ....v1.sequence_pb2 import TileLayout
 from ...family import Vision
-from ..vit import VitConfig
+from ...layer_spec import LayerSpec, NormSpec
+from ...tower_spec import PixelScale, Projector, TowerSpec
+from ..vit import VitConfig, plain_mlp
 
 CONTEXT_TOKEN = "<IMG_CONTEXT>"
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -70,31 +72,44 @@ class InternVLVision(Vision):
     by_columns: bool = False
     """The first pixel shuffle (v1) emits its tokens column by column."""
 
+    is_original: bool = False
+    """Whether the checkpoint is in the publisher's format, and not in transformers'."""
+
     def __post_init__(self) -> None:
         vit, tile_size, num_layers = self.vit, self.tiling.tile_size, self.vit.num_hidden_layers
         if not -num_layers - 1 <= self.feature_layer <= num_layers:
             raise VlmeshError(f"config.json: a tower of {num_layers} layers has no layer {self.feature_layer}")
         self.num_layers_run = self.feature_layer % (num_layers + 1)
-        if vit.hidden_size % vit.num_attention_heads:
-            raise VlmeshError(f"config.json: {vit.num_attention_heads} heads do not divide the tower's hidden_size")
-        self.merge_size = round(1 / self.downsample_ratio)  # the side, in patches, of the square that becomes one token
-        if self.merge_size * self.downsample_ratio != 1:
+        merge_size = round(1 / self.downsample_ratio)
+        if merge_size * self.downsample_ratio != 1:
             raise VlmeshError(f"config.json: downsample_ratio {self.downsample_ratio} is not 1 over a whole number")
-        side, rest = divmod(tile_size, vit.patch_size * self.merge_size)
-        if rest:
-            raise VlmeshError(f"config.json: tiles of {tile_size} pixels do not divide into whole tokens")
-        self.tokens_per_tile = side**2
-        self.num_parameters = self._count_parameters()
-        self.activation_values = vit.activation_values(tile_size) + 3 * side**2 * self.output_size
+        if tile_size % vit.patch_size:
+            raise VlmeshError(f"config.json: tiles of {tile_size} pixels do not divide into whole patches")
+        spec = TowerSpec(
+            self._layer(),
+            self.num_layers_run,
+            tile_size,
+            vit.patch_size,
+            vit.stored_side,
+            Projector(
+                self.output_size, NormSpec("layer", 1e-5), plain_mlp(self.output_size, self.projector_activation)
+            ),
+            class_token=True,
+            final_norm=NormSpec("layer", vit.layer_norm_eps) if self.final_norm else None,
+            merge_size=merge_size,
+            by_columns=self.by_columns,
+        )
+        self.describe(spec)
+        self.tokens_per_tile, self.pixel_scale = spec.tokens_per_tile, PixelScale(self.tiling.mean, self.tiling.std)
 
-    def _count_parameters(self) -> int:
-        vit, width = self.vit, self.vit.hidden_size
-        embeddings = vit.patch_parameters + (vit.num_patches + 2) * width
-        norms = 4 if vit.norm_type == "layer_norm" else 2
-        layer = vit.layer_parameters + (2 + norms + 3 * vit.attention_bias + 2 * vit.use_qk_norm) * width
-        merged = width * self.merge_size**2
-        projector = 2 * merged + (merged + self.output_size + 2) * self.output_size
-        return embeddings + self.num_layers_run * layer + 2 * width * self.final_norm + projector
+    def _layer(self) -> LayerSpec:
+        vit, attention = self.vit, self.vit.attention(self.vit.attention_bias)
+        if vit.use_qk_norm:  # transformers' ignore the configured epsilon; the publisher's do not
+            qk_norm = NormSpec("rms", vit.layer_norm_eps if self.is_original else 1e-6)
+            attention = replace(attention, qk_norm=qk_norm, norm_spans_heads=True)
+        norm = NormSpec("layer" if vit.norm_type == "layer_norm" else "rms", vit.layer_norm_eps)
+        mlp = plain_mlp(vit.intermediate_size, vit.hidden_act)
+        return LayerSpec(vit.hidden_size, norm, attention, mlp, scaled=True)
 
     def layout(self, width: int, height: int, max_tiles: int | None) -> TileLayout:
         limit = self.tiling.max_tiles

@@ -21,6 +21,7 @@ from vlmesh.models import open_model
 from vlmesh.tokenizer.prompts import Prompts
 from vlmesh.v1.tokenizer_pb2 import RenderRequest
 from vlmesh.vision_encoder.towers import load_tower
+from vlmesh.vision_encoder.towers.pixels import normalize, to_levels
 
 BACKENDS = ["openvino", "torch"]
 each_golden = pytest.mark.parametrize("golden", GOLDENS, ids=lambda path: path.name)
@@ -31,13 +32,13 @@ def tower_of(folder, dtype="float32", device="cpu"):
     return model.vision, load_tower(checkpoint, model.vision, dtype, 2, device)
 
 
-def encode(tower, tiles):
-    return np.stack([tower.encode(tile) for tile in tiles])
+def encode(vision, tower, pixel_values):
+    return np.stack(tower.encode(to_levels(pixel_values, vision.pixel_scale)))
 
 
-def parameters_of(tower):
-    modules = [value for value in vars(tower).values() if isinstance(value, torch.nn.Module)]
-    return sum(parameter.numel() for module in modules for parameter in module.parameters())
+def stored_parameters(folder, vision, but=()):
+    tensors = load_file(folder / "model.safetensors").items()
+    return sum(t.size for n, t in tensors if n.startswith(vision.tensor_prefixes) and not any(b in n for b in but))
 
 
 def from_config(folder, config):
@@ -64,8 +65,8 @@ def test_vision_embeddings_equal_the_publishers(golden, key, values, tmp_path):
     expected = load_file(golden / "expected.safetensors")
     tiny.edit_config(folder := shutil.copytree(golden, tmp_path / "copy"), **values)
     vision, tower = tower_of(folder)
-    assert np.abs(encode(tower, expected["pixel_values"]) - expected[key]).max() < 1e-4
-    assert vision.num_parameters == parameters_of(tower)
+    assert np.abs(encode(vision, tower, expected["pixel_values"]) - expected[key]).max() < 1e-4
+    assert vision.num_parameters == stored_parameters(folder, vision, ["layers.2."] * ("select_layer" in values))
 
 
 @each_golden
@@ -73,7 +74,7 @@ def test_vision_embeddings_equal_the_publishers(golden, key, values, tmp_path):
 def test_logits_equal_the_publishers(golden, backend):
     expected = load_file(golden / "expected.safetensors")
     prompt, text = expected["input_ids"][0].tolist(), expected["text_input_ids"][0].tolist()
-    rows = np.concatenate(encode(tower_of(golden)[1], expected["pixel_values"]))
+    rows = np.concatenate(encode(*tower_of(golden), expected["pixel_values"]))
     image = (rows, [position for position, token in enumerate(prompt) if token == expected["image_token_id"][0]])
     tokens = prompt + expected["greedy_tokens"][0, :-1].tolist()
     logits = np.concatenate([expected["logits"][0], expected["greedy_logits"][0, 1:]])
@@ -148,8 +149,8 @@ def test_the_hf_format_equals_transformers(variant, tmp_path):
     processor = transformers.GotOcr2ImageProcessorPil.from_pretrained(tmp_path)
     pixels = processor(picture, crop_to_patches=True, return_tensors="pt")["pixel_values"]
     layout = vision.layout(*picture.size, None)
-    tiles = tower.preprocess(picture, layout)
-    np.testing.assert_allclose(tiles, pixels, atol=1e-6)
+    tiles = tower.cut(picture, layout)
+    np.testing.assert_allclose(normalize(np.stack(tiles), vision.pixel_scale), pixels, atol=1e-6)
     request = RenderRequest(messages=[{"role": "user", "parts": [{"image": layout}, {"text": "what is this"}]}])
     prompt = Prompts(*open_model(str(tmp_path))).render(request)
     tokens, ((run,),) = list(prompt.token_ids), [image.runs for image in prompt.images]
@@ -157,7 +158,7 @@ def test_the_hf_format_equals_transformers(variant, tmp_path):
     assert tokens == transformers.PreTrainedTokenizerFast.from_pretrained(tmp_path).encode(text)
     with torch.inference_mode():
         expected = reference(input_ids=torch.tensor([tokens]), pixel_values=pixels).logits[0].numpy()
-    image = (np.concatenate(encode(tower, tiles)), range(run.start, run.start + run.length))
+    image = (np.concatenate(tower.encode(tiles)), range(run.start, run.start + run.length))
     for backend in BACKENDS:
         (ours,) = Stages(tmp_path, [backend], [4]).logits([tokens], 5, image)
         assert largest_error(ours, expected) < 1e-4
@@ -172,9 +173,9 @@ def test_real_sizes_come_from_the_config_alone(size, billions, tmp_path):
 
 def test_other_vision_models_are_sized_from_the_config_alone(tiny_vlm, tmp_path):
     for folder in (tiny_vlm, tiny.internvl_hf(tmp_path / "hf")):
-        vision, tower = tower_of(folder)
+        vision = open_model(str(folder))[1].vision
         alone = from_config(tmp_path, json.loads((folder / "config.json").read_text())).vision
-        assert alone.num_parameters == parameters_of(tower)
+        assert alone.num_parameters == stored_parameters(folder, vision)
         assert alone.activation_values == vision.activation_values
 
 

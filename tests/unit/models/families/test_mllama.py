@@ -55,8 +55,8 @@ def reference(folder):
 def encode(folder, pictures, max_tiles=None, device="cpu"):
     checkpoint, model = open_model(str(folder))
     tower = load_tower(checkpoint, model.vision, "float32", 2, device)
-    pieces = (tower.preprocess(picture, model.vision.layout(*picture.size, max_tiles)) for picture in pictures)
-    return [np.concatenate([tower.encode(piece) for piece in image]) for image in pieces]
+    pieces = (tower.cut(picture, model.vision.layout(*picture.size, max_tiles)) for picture in pictures)
+    return [np.concatenate(tower.encode(image)) for image in pieces]
 
 
 class Chat:
