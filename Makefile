@@ -7,7 +7,7 @@ BIN := .venv/bin
 export PATH := $(CURDIR)/$(BIN):$(PATH)
 export HF_HUB_DISABLE_TELEMETRY ?= 1
 
-.PHONY: setup serve test test-slow test-deploy test-clients images push
+.PHONY: setup serve test test-slow test-emulated test-deploy test-clients images push
 .PHONY: lint format stubs chart-schema constraints bench bench-mesh gpu-kit gpu-check simulate soak
 
 setup: .venv/installed
@@ -33,6 +33,10 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m slow $(ARGS)
+
+# The kernels' builds for AVX-512 and NEON, on any x86-64 CPU. It installs the emulators from Debian's packages.
+test-emulated: .venv/installed
+	$(BIN)/python tests/emulation/run.py $(ARGS)
 
 # Real containers and a real Kubernetes API server. It needs Docker, and installs the other tools.
 test-deploy: setup

@@ -1,4 +1,4 @@
-"""Kernels in C for x86-64 Linux, built once for each instruction set. This module only says which build can run."""
+"""Kernels in C for Linux on x86-64 and ARM, built once for each instruction set. This module only says which build can run."""
 
 import os
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -13,7 +13,14 @@ REBUILD = "install vlmesh again, in a checkout by `rm .venv/installed && make se
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
 _VNNI = _AVX512 | {"avx512_vnni"}
-_NEEDED_FLAGS = {"avx512_bf16": _VNNI | {"avx512_bf16"}, "avx512_vnni": _VNNI, "avx512": _AVX512, "avx2": _AVX2}
+NEEDED_FLAGS = {
+    "avx512_bf16": _VNNI | {"avx512_bf16"},
+    "avx512_vnni": _VNNI,
+    "avx512": _AVX512,
+    "avx2": _AVX2,
+    "neon_dotprod": {"asimd", "asimddp"},
+    "neon": {"asimd"},
+}
 
 
 def library_path(name: str) -> Path | None:
@@ -24,13 +31,13 @@ def library_path(name: str) -> Path | None:
 
 def instruction_sets() -> list[str]:
     """Those that this CPU has and that were built, the fastest first."""
-    return [name for name, flags in _NEEDED_FLAGS.items() if flags <= host.cpu_flags() and library_path(name)]
+    return [name for name, flags in NEEDED_FLAGS.items() if flags <= host.cpu_flags() and library_path(name)]
 
 
 def unavailable() -> str:
     """Why the kernels cannot run here, or ""."""
-    if not host.cpu_flags() >= _AVX2:
-        return "the native kernels need Linux and an x86-64 CPU with AVX2"
+    if not any(flags <= host.cpu_flags() for flags in NEEDED_FLAGS.values()):
+        return "the native kernels need Linux, on 64-bit ARM or on x86-64 with AVX2"
     if not instruction_sets():
         return f"the native kernels were not built; get a C compiler and {REBUILD}"
     return ""

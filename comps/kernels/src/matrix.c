@@ -40,7 +40,7 @@ static void store_group(uint32_t quads[GROUP / 4], const Floats x[GROUP_VECTORS]
 static void pack_bytes(uint32_t *word, size_t stride, const Floats x[GROUP_VECTORS]) {
     uint32_t quads[GROUP / 4];
     store_group(quads, x);
-    for (int i = 0; i < GROUP / 4; i++) word[i * stride] = quads[i] ^ 0x80808080;
+    for (int i = 0; i < GROUP / 4; i++) word[i * stride] = quads[i] ^ WEIGHT_ZERO * 0x01010101u;
 }
 
 // The level nearest to each magnitude, or else its index.

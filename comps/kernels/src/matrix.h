@@ -15,7 +15,10 @@
 #define FACTOR_PLANE (GROUP / 8)
 
 // WEIGHT_ZERO plus and minus the levels that round a normal distribution with the least error.
-static const uint8_t LEVELS[16] = {134, 146, 159, 172, 186, 203, 224, 255, 122, 110, 97, 84, 70, 53, 32, 1};
+#define EIGHT_LEVELS(sign)                                                                                  \
+    WEIGHT_ZERO sign 6, WEIGHT_ZERO sign 18, WEIGHT_ZERO sign 31, WEIGHT_ZERO sign 44, WEIGHT_ZERO sign 58, \
+        WEIGHT_ZERO sign 75, WEIGHT_ZERO sign 96, WEIGHT_ZERO sign 127
+static const uint8_t LEVELS[16] = {EIGHT_LEVELS(+), EIGHT_LEVELS(-)};
 
 typedef struct {
     float scales[PANEL], biases[PANEL];

@@ -14,7 +14,11 @@
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
 
+#ifdef __aarch64__
+#include "simd/neon.h"
+#else
 #include "simd/x86.h"
+#endif
 
 INLINE Floats lane_numbers(void) {
     static const float numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

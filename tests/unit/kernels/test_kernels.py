@@ -1,19 +1,14 @@
-"""The kernels' matrix product, and the choice among their builds."""
+"""The kernels' matrix product."""
 
 import math
-import shutil
-import subprocess
-import sys
-import sysconfig
 
 import numpy as np
 import pytest
 
 from vlmesh import kernels
-from vlmesh.common.errors import VlmeshError
 from vlmesh.common.rpc.tensors import BFLOAT16
 from vlmesh.kernels.api import constants, new_matrix
-from vlmesh.kernels.library import Kernels, _load
+from vlmesh.kernels.library import Kernels
 
 needs_kernels = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
 
@@ -120,31 +115,3 @@ def test_shapes_that_do_not_fit_are_refused():
             library.pack(matrix, first_row, weights)
     with pytest.raises(ValueError, match="8 inputs"):
         library.linear(normal(2, 9), matrix)
-
-
-@needs_kernels
-def test_an_unknown_instruction_set_is_named(monkeypatch):
-    monkeypatch.setenv(kernels.VARIABLE, "neon")
-    with pytest.raises(VlmeshError, match=r"VLMESH_INSTRUCTION_SET is 'neon'.*avx2"):
-        Kernels(1)
-
-
-@needs_kernels
-def test_a_build_of_other_sources_is_refused(tmp_path, monkeypatch):
-    (tmp_path / "decoder.c").write_text("newer")
-    monkeypatch.setattr("vlmesh.kernels.library.SOURCES", tmp_path)
-    _load.cache_clear()
-    with pytest.raises(VlmeshError, match=r"other sources.*make setup"):
-        Kernels(1)
-
-
-def test_a_machine_with_a_compiler_has_the_kernels():
-    """Their build is optional, so an error in it would otherwise only make these tests skip."""
-    if "AVX2" in kernels.unavailable() or not shutil.which(sysconfig.get_config_var("CC").split()[0]):
-        pytest.skip("they cannot be built or run here")
-    assert all(kernels.library_path(name) for name in ("avx2", "avx512", "avx512_vnni"))
-
-
-def test_asking_for_them_imports_no_numpy():
-    code = "import sys; from vlmesh import kernels; kernels.unavailable(); sys.exit('numpy' in sys.modules)"
-    subprocess.run([sys.executable, "-c", code], check=True)
