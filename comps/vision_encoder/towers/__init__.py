@@ -1,6 +1,5 @@
 """Vision towers. Each is imported only for its own models, since some need torch."""
 
-from collections.abc import Callable
 from importlib import import_module
 
 from ...common.errors import VlmeshError
@@ -20,9 +19,8 @@ def load_tower(
 ) -> Tower:
     options = TowerOptions(dtype, num_threads, device)
     if name := _CLASSES.get(vision.tower):
-        load: Callable[[Checkpoint, Vision, TowerOptions], Tower]
-        load = getattr(import_module(f".{vision.tower}", __name__), name)
-        return load(checkpoint, vision, options)
+        tower: Tower = getattr(import_module(f".{vision.tower}", __name__), name)(checkpoint, vision, options)
+        return tower
     if not (entry := find_entry(GROUP, vision.tower, "provide the tower")):
         raise VlmeshError(f"no installed plug-in provides the tower {vision.tower!r}; see docs/adding-a-model.md")
     with blaming(entry):

@@ -71,9 +71,7 @@ class MllamaTower:
         """One piece: the whole grid, black where the picture does not reach. It is enlarged only to one tile's size."""
         size = self._vision.tile_size
         canvas = np.zeros(((layout.rows or 1) * size, (layout.columns or 1) * size, 3), np.uint8)
-        width, height = (
-            min(max(side, size), room) for side, room in zip(picture.size, canvas.shape[1::-1], strict=True)
-        )
+        width, height = min(max(picture.width, size), canvas.shape[1]), min(max(picture.height, size), len(canvas))
         if width / picture.width < height / picture.height:
             height = min(math.floor(picture.height * (width / picture.width)) or 1, height)
         else:

@@ -1,7 +1,7 @@
 """The rows that enter a vision transformer.
 
-Attention does not care for the order of its rows. So they are put in the order of the projector's inputs from the start,
-with the class token last, and merging them afterwards (the pixel shuffle) moves nothing.
+Attention does not care for the order of its rows. So they are put in the order of the projector's inputs from the
+start, with the class token last, and merging them afterwards (the pixel shuffle) moves nothing.
 """
 
 import numpy as np
