@@ -60,8 +60,11 @@ typedef struct {
 typedef struct {
     int32_t num_heads, num_kv_heads, head_dim;
     Norm query_norm, key_norm;  // without weights if the model has none
-    size_t first_value;         // of the layer's pages in a KV block
+    size_t first_byte;          // of the layer's pages in a KV block
 } Heads;
+
+// One KV head's keys and values in one block, at 16 or 8 bits. cache.h describes them.
+size_t kv_page_bytes(int head_dim, int bits);
 
 typedef enum { NORMALIZE, MULTIPLY, ATTEND, ATTEND_TILE } Kind;
 
@@ -80,8 +83,9 @@ typedef struct {
     int32_t num_operations, num_buffers, num_blocks;
     const Operation *operations;
     Buffer *buffers;
-    uint16_t *cache;
-    size_t block_values;  // 0 if no operation is an ATTEND
+    uint8_t *cache;
+    int32_t cache_bits;
+    size_t block_bytes;  // 0 if no operation is an ATTEND
 } Program;
 
 // The fields are those of backends/base.py's Batch. A program without a cache reads only `num_rows`.
@@ -97,5 +101,5 @@ typedef struct Scratch Scratch;
 Scratch *scratch_new(const Pool *pool, Program *program);
 void scratch_free(Scratch *scratch);
 
-// Gives 0, and changes nothing, if the step names a row or a block that does not exist.
+// Gives 0, and changes nothing, if the step names a row or a block that does not exist, and -1 if memory ran out.
 int program_run(Pool *pool, const Program *program, Scratch *scratch, const Step *step);

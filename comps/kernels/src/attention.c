@@ -1,183 +1,58 @@
-// A context is cut into segments at fixed positions. Each gives a query a summary: its weighted values, its top score
-// and the sum of its weights. Summaries are merged in order, so the result is the same whether one thread made them
-// all or several shared them, and whichever other queries read the same pages at the same time.
+// Shares attention out among threads. A context's summaries are merged in order, so the result is the same whether one
+// thread made them all or several shared them, and whichever other queries read the same pages at the same time.
 #include "attention.h"
 
-#include <math.h>
-#include <string.h>
+#include "segment.h"
 
-#define SEGMENT_BLOCKS 8
-#define SEGMENT (SEGMENT_BLOCKS * BLOCK)
-#define LINE_HALVES (CACHE_LINE / 2)
-#define TILE_QUERIES 6
-#define TILE_VECTORS (LANES == 16 ? 4 : 2)
+#define MAX_SHARED_FLOATS (1 << 21)
 
+// A task is one piece's queries for one KV head. One head's tasks follow each other, and so find its pages at hand.
 typedef struct {
     const Attention *attention;
+    int32_t *queries;
+    float *thread_scratch, *shared_scratch;
+    int is_causal;
     int num_segments;  // of the longest context
-} Split;
+} Work;
 
-// One piece's queries for one KV head, and one segment of their context. It is empty without a piece.
+// One segment of a task's context. It is empty without a piece.
 typedef struct {
     const Piece *piece;
     int kv_head, segment;
 } Visit;
 
-// The keys and values of the coming visit. They are fetched side by side, a line for each line that this one reads.
-typedef struct {
-    const uint16_t *streams[2 * SEGMENT_BLOCKS + 1];  // one more, since two are taken at once
-    int num_streams, length, stream, offset;
-} Lookahead;
+INLINE int context_length(const Work *work, const Piece *piece) {
+    return work->is_causal ? piece->position + piece->num_rows : work->attention->num_rows;
+}
 
-// to[query][column] += the sum over k of factors[query][k] * halves[k][column]
-typedef struct {
-    float *to;
-    const float *factors;
-    const uint16_t *halves;
-    Lookahead *ahead;
-    int to_stride, factor_stride, half_stride, depth;
-    int from_zero;
-} Tile;
+INLINE int num_segments(const Work *work, const Piece *piece) {
+    return divide_up(context_length(work, piece), SEGMENT);
+}
 
-INLINE int top_at(int head_dim) { return round_up(head_dim, LANES); }
-INLINE int sum_at(int head_dim) { return top_at(head_dim) + 1; }
-INLINE int summary_floats(int head_dim) { return top_at(head_dim) + LANES; }
-INLINE int context_length(const Piece *piece) { return piece->position + piece->num_rows; }
-INLINE int num_segments(const Piece *piece) { return divide_up(context_length(piece), SEGMENT); }
 INLINE int num_queries(const Attention *job, const Piece *piece) { return piece->num_rows * heads_per_kv_head(job); }
+INLINE int piece_floats(const Attention *job) { return BLOCK * heads_per_kv_head(job) * summary_floats(job->head_dim); }
 
-INLINE void add_products(Floats sums[][TILE_VECTORS], const Tile *tile, const uint16_t *halves, int k, const int height,
-                         const int width) {
-    Floats columns[TILE_VECTORS];
-    UNROLLED for (int v = 0; v < width; v++) columns[v] = load_halves(halves + k * tile->half_stride + v * LANES);
-    UNROLLED for (int q = 0; q < height; q++) {
-        Floats factor = splat(tile->factors[q * tile->factor_stride + k]);
-        UNROLLED for (int v = 0; v < width; v++) sums[q][v] = multiply_add(factor, columns[v], sums[q][v]);
-    }
+static Visit visit_of(const Attention *job, int task, int segment) {
+    if (task < 0) return (Visit){0};
+    return (Visit){&job->pieces[task % job->num_pieces], task / job->num_pieces, segment};
 }
 
-INLINE void accumulate_fixed(const Tile *tile, int column, const int height, const int width) {
-    Floats sums[TILE_QUERIES][TILE_VECTORS];
-    float *to = tile->to + column;
-    UNROLLED for (int q = 0; q < height; q++)
-        UNROLLED for (int v = 0; v < width; v++)
-            sums[q][v] = tile->from_zero ? splat(0) : load(to + q * tile->to_stride + v * LANES);
-    const uint16_t *halves = tile->halves + column;
-    Lookahead *ahead = tile->ahead;
-    int k = 0, stream = ahead->stream, offset = ahead->offset;
-    for (; k < tile->depth && offset < ahead->length; k++) {
-        const int num_lines = divide_up(width * LANES, LINE_HALVES);
-        UNROLLED for (int i = 0; i < num_lines; i++) prefetch(ahead->streams[stream + i] + offset);
-        if ((stream += num_lines) >= ahead->num_streams) stream = 0, offset += LINE_HALVES;
-        add_products(sums, tile, halves, k, height, width);
-    }
-    ahead->stream = stream, ahead->offset = offset;
-    for (; k < tile->depth; k++) add_products(sums, tile, halves, k, height, width);
-    UNROLLED for (int q = 0; q < height; q++)
-        UNROLLED for (int v = 0; v < width; v++) store(to + q * tile->to_stride + v * LANES, sums[q][v]);
+static Segment pages_of(const Work *work, Visit visit) {
+    Segment segment = {0};
+    int first = visit.segment * SEGMENT_BLOCKS;
+    int end = visit.piece ? divide_up(context_length(work, visit.piece), BLOCK) : 0;
+    for (int block = first; block < smaller(end, first + SEGMENT_BLOCKS); block++)
+        segment.pages[segment.num_pages++] = page_at(work->attention, visit.piece, block, visit.kv_head);
+    return segment;
 }
 
-// Computes whole vectors, so `to` needs room for them.
-INLINE void accumulate_columns(const Tile *tile, const int height, int num_columns) {
-    int done = 0, left = divide_up(num_columns, LANES);
-    for (; left >= TILE_VECTORS; left -= TILE_VECTORS, done += TILE_VECTORS)
-        accumulate_fixed(tile, done * LANES, height, TILE_VECTORS);
-    if (left >= 2) accumulate_fixed(tile, done * LANES, height, 2);
-    if (left % 2) accumulate_fixed(tile, (done + left - 1) * LANES, height, 1);
-}
-
-// Makes the height a constant, so that each case keeps its sums in registers.
-static __attribute__((noinline)) void accumulate(const Tile *tile, int height, int num_columns) {
-#define CASE(HEIGHT) if (height == HEIGHT) accumulate_columns(tile, HEIGHT, num_columns);
-    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
-#undef CASE
-}
-
-// Turns the first `visible` scores into weights, and the rest up to `length` into zeros, whatever they were.
-static void weigh(float *scores, int visible, int length, float *top, float *sum) {
-    int whole = visible / LANES * LANES, end = round_up(visible, LANES);
-    if (whole < end) {
-        Floats last = where_less(lane_numbers(), splat(visible - whole), load(scores + whole), splat(-INFINITY));
-        store(scores + whole, last);
-    }
-    Floats peaks = splat(-INFINITY), sums = splat(0);
-    for (int i = 0; i < end; i += LANES) peaks = maximum(peaks, load(scores + i));
-    float peak = largest(peaks);
-    for (int i = 0; i < end; i += LANES) {
-        Floats weights = exponential(load(scores + i) - peak);
-        store(scores + i, weights);
-        sums += weights;
-    }
-    for (int i = end; i < length; i += LANES) store(scores + i, splat(0));
-    *top = peak;
-    *sum = total(sums);
-}
-
-// Summarises `height` queries from `first` on.
-static void summarize(float *summaries, const Attention *job, Visit visit, int first, int height, Lookahead *ahead) {
-    const Piece *piece = visit.piece;
-    int dim = job->head_dim, stride = summary_floats(dim), sharing = heads_per_kv_head(job);
-    int visible_to_first_row = piece->position + 1 - visit.segment * SEGMENT;
-    int length = smaller(visible_to_first_row + (first + height - 1) / sharing, SEGMENT);
-    _Alignas(CACHE_LINE) float scores[TILE_QUERIES][SEGMENT];
-    const uint16_t *pages[SEGMENT_BLOCKS];
-    int num_blocks = divide_up(length, BLOCK);
-
-    Tile keys = {.factors = queries_at(job, piece->row, visit.kv_head) + first * dim, .to_stride = SEGMENT,
-                 .factor_stride = dim, .half_stride = BLOCK, .depth = dim, .from_zero = 1, .ahead = ahead};
-    for (int b = 0; b < num_blocks; b++) {
-        keys.to = scores[0] + b * BLOCK;
-        keys.halves = pages[b] = page_at(job, piece, visit.segment * SEGMENT_BLOCKS + b, visit.kv_head);
-        accumulate(&keys, height, smaller(length - b * BLOCK, BLOCK));
-    }
-    for (int q = 0; q < height; q++) {
-        int visible = smaller(visible_to_first_row + (first + q) / sharing, SEGMENT);
-        weigh(scores[q], visible, length, summaries + q * stride + top_at(dim), summaries + q * stride + sum_at(dim));
-    }
-    Tile values = {.to = summaries, .to_stride = stride, .factor_stride = SEGMENT, .half_stride = dim,
-                   .ahead = ahead};
-    for (int b = 0; b < num_blocks; b++) {
-        values.factors = scores[0] + b * BLOCK;
-        values.halves = pages[b] + BLOCK * dim;
-        values.depth = smaller(length - b * BLOCK, BLOCK);
-        values.from_zero = b == 0;
-        accumulate(&values, height, dim);
-    }
-}
-
-static Lookahead look_ahead(const Attention *job, Visit coming) {
-    Lookahead ahead = {0};
-    int first = coming.segment * SEGMENT_BLOCKS;
-    int end = coming.piece ? divide_up(context_length(coming.piece), BLOCK) : 0;
-    for (int block = first; block < smaller(end, first + SEGMENT_BLOCKS); block++) {
-        ahead.length = BLOCK * job->head_dim;
-        const uint16_t *page = page_at(job, coming.piece, block, coming.kv_head);
-        ahead.streams[ahead.num_streams++] = page;
-        ahead.streams[ahead.num_streams++] = page + ahead.length;
-    }
-    ahead.streams[ahead.num_streams] = ahead.streams[0];
-    return ahead;
-}
-
-static void summarize_piece(float *summaries, const Attention *job, Visit visit, Visit coming) {
-    int count = num_queries(job, visit.piece);
-    Lookahead ahead = look_ahead(job, coming);
-    for (int first = 0, height; first < count; first += height) {
-        height = even_part(count - first, TILE_QUERIES);
-        summarize(summaries + first * summary_floats(job->head_dim), job, visit, first, height, &ahead);
-    }
-}
-
-static void merge(float *summaries, const float *later, int count, int dim) {
-    int top = top_at(dim), sum = sum_at(dim);
-    for (; count--; summaries += summary_floats(dim), later += summary_floats(dim)) {
-        float peak = summaries[top] > later[top] ? summaries[top] : later[top];
-        Floats old = exponential(splat(summaries[top] - peak)), new = exponential(splat(later[top] - peak));
-        for (int i = 0; i < dim; i += LANES)
-            store(summaries + i, multiply_add(load(summaries + i), old, load(later + i) * new));
-        summaries[top] = peak;
-        summaries[sum] = summaries[sum] * old[0] + later[sum] * new[0];
-    }
+static void summarize_visit(float *summaries, const Work *work, Visit visit, Visit coming) {
+    const Attention *job = work->attention;
+    int count = num_queries(job, visit.piece), visible = work->is_causal ? visit.piece->position + 1 : job->num_rows;
+    Queries queries = {query_at(job, work->queries, visit.kv_head, visit.piece->row, 0), count,
+                       visible - visit.segment * SEGMENT, work->is_causal ? heads_per_kv_head(job) : count};
+    Segment now = pages_of(work, visit), next = pages_of(work, coming);
+    summarize(summaries, queries, &now, &next, job->head_dim, job->cache_bits);
 }
 
 static void conclude(const Attention *job, Visit visit, const float *summaries) {
@@ -191,67 +66,116 @@ static void conclude(const Attention *job, Visit visit, const float *summaries) 
     }
 }
 
-static Visit visit_of(const Attention *job, int task, int segment) {
-    if (task < 0) return (Visit){0};
-    return (Visit){&job->pieces[task / job->num_kv_heads], task % job->num_kv_heads, segment};
-}
-
-size_t attention_thread_floats(int heads_per_kv_head, int head_dim) {
-    return (size_t)2 * PIECE_ROWS * heads_per_kv_head * summary_floats(head_dim);
-}
-
 static void attend_whole(const void *argument, int index, int next, int thread) {
-    const Attention *job = argument;
-    size_t room = attention_thread_floats(heads_per_kv_head(job), job->head_dim);
-    float *merged = job->thread_scratch + thread * room, *latest = merged + room / 2;
+    const Work *work = argument;
+    const Attention *job = work->attention;
+    float *merged = work->thread_scratch + 2 * thread * piece_floats(job), *latest = merged + piece_floats(job);
     Visit visit = visit_of(job, index, 0);
-    for (int count = num_segments(visit.piece); visit.segment < count; visit.segment++) {
+    for (int count = num_segments(work, visit.piece); visit.segment < count; visit.segment++) {
         Visit coming = visit.segment + 1 < count ? visit_of(job, index, visit.segment + 1) : visit_of(job, next, 0);
-        summarize_piece(visit.segment ? latest : merged, job, visit, coming);
+        summarize_visit(visit.segment ? latest : merged, work, visit, coming);
         if (visit.segment) merge(merged, latest, num_queries(job, visit.piece), job->head_dim);
     }
     conclude(job, visit, merged);
 }
 
 // The shared scratch is [segments][KV heads][rows][heads of one KV head] summaries.
-static float *shared_summaries(const Attention *job, Visit visit) {
+static float *shared_summaries(const Work *work, Visit visit) {
+    const Attention *job = work->attention;
     size_t row = ((size_t)visit.segment * job->num_kv_heads + visit.kv_head) * job->num_rows + visit.piece->row;
-    return job->shared_scratch + row * heads_per_kv_head(job) * summary_floats(job->head_dim);
+    return work->shared_scratch + row * heads_per_kv_head(job) * summary_floats(job->head_dim);
 }
 
 static void attend_segment(const void *argument, int index, int next, int thread) {
-    const Split *split = argument;
-    const Attention *job = split->attention;
-    Visit visit = visit_of(job, index / split->num_segments, index % split->num_segments);
-    Visit coming = visit_of(job, next < 0 ? -1 : next / split->num_segments, next % split->num_segments);
-    if (visit.segment < num_segments(visit.piece)) summarize_piece(shared_summaries(job, visit), job, visit, coming);
+    const Work *work = argument;
+    Visit visit = visit_of(work->attention, index / work->num_segments, index % work->num_segments);
+    Visit coming = visit_of(work->attention, next < 0 ? -1 : next / work->num_segments, next % work->num_segments);
+    if (visit.segment < num_segments(work, visit.piece))
+        summarize_visit(shared_summaries(work, visit), work, visit, coming);
 }
 
 static void merge_segments(const void *argument, int index, int next, int thread) {
-    const Attention *job = argument;
+    const Work *work = argument;
+    const Attention *job = work->attention;
     Visit visit = visit_of(job, index, 0);
-    float *merged = shared_summaries(job, visit);
-    while (++visit.segment < num_segments(visit.piece))
-        merge(merged, shared_summaries(job, visit), num_queries(job, visit.piece), job->head_dim);
+    float *merged = shared_summaries(work, visit);
+    while (++visit.segment < num_segments(work, visit.piece))
+        merge(merged, shared_summaries(work, visit), num_queries(job, visit.piece), job->head_dim);
     conclude(job, visit, merged);
 }
 
-void attend(Pool *pool, const Attention *job) {
-    Split split = {job, 0};
+// Hands out whole cache lines of a scratch. From address 0, it measures one.
+static void *take(uintptr_t *scratch, size_t num_bytes) {
+    uintptr_t start = *scratch;
+    *scratch += (num_bytes + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
+    return (void *)start;
+}
+
+static Work lay_out(const Pool *pool, const Attention *job, uintptr_t *scratch) {
+    Work work = {job};
+    work.queries = take(scratch, sizeof(int32_t) * job->num_rows * job->num_heads * query_words(job->head_dim));
+    work.thread_scratch = take(scratch, sizeof(float) * 2 * pool_size(pool) * piece_floats(job));
+    return work;
+}
+
+size_t past_scratch_bytes(const Pool *pool, const Attention *job) {
+    uintptr_t size = sizeof(float) * MAX_SHARED_FLOATS;
+    lay_out(pool, job, &size);
+    return size;
+}
+
+void attend_past(Pool *pool, const Attention *job, void *scratch) {
+    uintptr_t rest = (uintptr_t)scratch;
+    Work work = lay_out(pool, job, &rest);
+    work.is_causal = 1, work.shared_scratch = (float *)rest;
+    fill_cache(pool, job, work.queries);
     int64_t all_work = 0, largest_task = 0;
     for (const Piece *piece = job->pieces; piece < job->pieces + job->num_pieces; piece++) {
-        int64_t work = (int64_t)piece->num_rows * context_length(piece);
-        all_work += work * job->num_kv_heads;
-        if (work > largest_task) largest_task = work;
-        if (num_segments(piece) > split.num_segments) split.num_segments = num_segments(piece);
+        int64_t size = (int64_t)piece->num_rows * context_length(&work, piece);
+        all_work += size * job->num_kv_heads;
+        if (size > largest_task) largest_task = size;
+        if (num_segments(&work, piece) > work.num_segments) work.num_segments = num_segments(&work, piece);
     }
     int num_tasks = job->num_pieces * job->num_kv_heads;
     int is_uneven = pool_size(pool) > 1 && 4 * pool_size(pool) * largest_task > all_work;
-    size_t needed = (size_t)split.num_segments * job->num_rows * job->num_heads * summary_floats(job->head_dim);
-    if (is_uneven && split.num_segments > 1 && needed <= MAX_SHARED_FLOATS) {
-        pool_run(pool, attend_segment, &split, num_tasks * split.num_segments);
-        pool_run(pool, merge_segments, job, num_tasks);
+    size_t needed = (size_t)work.num_segments * job->num_rows * job->num_heads * summary_floats(job->head_dim);
+    if (is_uneven && work.num_segments > 1 && needed <= MAX_SHARED_FLOATS) {
+        pool_run(pool, attend_segment, &work, num_tasks * work.num_segments);
+        pool_run(pool, merge_segments, &work, num_tasks);
     } else {
-        pool_run(pool, attend_whole, job, num_tasks);
+        pool_run(pool, attend_whole, &work, num_tasks);
     }
+}
+
+// A tile is a sequence in a cache of its own. This gives the job that cache, and room for pieces and block ids.
+static Piece *lay_out_cache(Attention *job, int32_t **block_ids, uintptr_t *scratch) {
+    job->num_pieces = divide_up(job->num_rows, BLOCK);
+    job->cache_bits = 16;
+    job->block_stride = (size_t)job->num_kv_heads * page_bytes(job->head_dim, job->cache_bits);
+    job->pages = take(scratch, job->num_pieces * job->block_stride + CACHE_LINE);
+    *block_ids = take(scratch, job->num_pieces * sizeof **block_ids);
+    return take(scratch, job->num_pieces * sizeof(Piece));
+}
+
+size_t tile_scratch_bytes(const Pool *pool, const Attention *tile) {
+    Attention job = *tile;
+    uintptr_t size = 0;
+    lay_out(pool, &job, &size);
+    lay_out_cache(&job, &(int32_t *){0}, &size);
+    return size;
+}
+
+void attend_tile(Pool *pool, const Attention *tile, void *scratch) {
+    Attention job = *tile;
+    uintptr_t rest = (uintptr_t)scratch;
+    Work work = lay_out(pool, &job, &rest);
+    int32_t *block_ids;
+    Piece *pieces = lay_out_cache(&job, &block_ids, &rest);
+    for (int i = 0; i < job.num_pieces; i++) {
+        block_ids[i] = i;
+        pieces[i] = (Piece){i * BLOCK, smaller(job.num_rows - i * BLOCK, BLOCK), i * BLOCK, block_ids};
+    }
+    job.pieces = pieces, job.cos = job.sin = NULL;
+    fill_cache(pool, &job, work.queries);
+    pool_run(pool, attend_whole, &work, job.num_pieces * job.num_kv_heads);
 }

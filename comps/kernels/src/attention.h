@@ -1,52 +1,35 @@
-// Causal attention over a paged float16 cache.
-//
-// The cache is [blocks][layers][KV heads] pages. A page has the keys as [head_dim][BLOCK], so that a vector holds many
-// tokens' scores, and then the values as [BLOCK][head_dim]. A vector may be read past the last page's end.
+// Attention in 16-bit integers: over a sequence's past in a paged cache, or among the rows of a picture's tile.
 #pragma once
 
-#include "activations.h"
+#include "pool.h"
 
-#define PIECE_ROWS 16
-#define MAX_SHARED_FLOATS (1 << 21)
-
-// Rows of one sequence that follow each other and do not cross a multiple of PIECE_ROWS.
+// Rows of one sequence that follow each other within one block.
 typedef struct {
     int row, num_rows, position;
     const int32_t *block_ids;
 } Piece;
 
 typedef struct {
-    int num_heads, num_kv_heads, head_dim;
-    uint16_t *pages;      // the layer's first page in block 0
-    size_t block_stride;  // in values
+    int num_heads, num_kv_heads, head_dim, num_rows;
     Norm query_norm, key_norm;  // without weights if the model has none
     float epsilon;
+    float *projected;  // [rows][query, key and value heads][head_dim]; it is overwritten
+    float *attended;   // the result: [rows][heads][head_dim]; it may be `projected`
 
-    const Piece *pieces;
-    int num_pieces, num_rows;
+    // A tile has none of the rest.
     const float *cos, *sin;  // [rows][head_dim]
-    float *projected;        // [rows][query, key and value heads][head_dim]; it is overwritten
-    float *attended;         // the result: [rows][heads][head_dim]
-
-    float *queries;         // scratch: [KV heads][rows][heads of one KV head][head_dim]
-    float *thread_scratch;  // `attention_thread_floats` for each thread
-    float *shared_scratch;  // MAX_SHARED_FLOATS
+    const Piece *pieces;
+    int num_pieces, cache_bits;
+    uint8_t *pages;       // the layer's first page in block 0. Its KV heads' pages follow each other
+    size_t block_stride;  // in bytes
 } Attention;
 
-INLINE int heads_per_kv_head(const Attention *job) { return job->num_heads / job->num_kv_heads; }
-INLINE int page_values(int head_dim) { return 2 * BLOCK * head_dim; }
+// These read only the job's heads and rows. The scratch serves fewer rows too, and starts on a cache line.
+size_t past_scratch_bytes(const Pool *pool, const Attention *job);
+size_t tile_scratch_bytes(const Pool *pool, const Attention *job);
 
-INLINE uint16_t *page_at(const Attention *job, const Piece *piece, int block, int kv_head) {
-    return job->pages + piece->block_ids[block] * job->block_stride + kv_head * page_values(job->head_dim);
-}
+// Writes the rows' keys and values to the cache. Each row then sees its sequence up to itself.
+void attend_past(Pool *pool, const Attention *job, void *scratch);
 
-INLINE float *queries_at(const Attention *job, int row, int kv_head) {
-    return job->queries + ((size_t)kv_head * job->num_rows + row) * heads_per_kv_head(job) * job->head_dim;
-}
-
-size_t attention_thread_floats(int heads_per_kv_head, int head_dim);
-
-// Gives queries and keys their norm and positions, and writes keys and values to the cache. It comes before `attend`.
-void fill_cache(Pool *pool, const Attention *job);
-
-void attend(Pool *pool, const Attention *job);
+// Each row sees all the rows.
+void attend_tile(Pool *pool, const Attention *job, void *scratch);

@@ -1,65 +1,105 @@
 // From a layer's projections to its queries, and to the keys and values in its cache.
+#include "cache.h"
+
 #include <math.h>
 #include <string.h>
 
-#include "attention.h"
+#include "activations.h"
 
-#define LARGEST_HALF 65504.0f
+#define LENGTH_LIMIT 46000  // the product of two vectors of this length fits in 32 bits
+#define LOG2_E 1.44269504f
 
-// Applies the norm and rope to one head. `to` may be `head`.
-static void place_head(float *to, float *head, const Attention *job, int row, Norm norm, float gain) {
+typedef struct {
+    const Attention *attention;
+    int32_t *queries;
+} Filling;
+
+size_t kv_page_bytes(int head_dim, int bits) { return page_bytes(head_dim, bits); }
+
+static void place_head(float *head, const Attention *job, int row, Norm norm) {
     if (norm.weight) normalize(head, head, job->head_dim, norm, job->epsilon);
+    if (!job->cos) return;
     const float *cos = job->cos + (size_t)row * job->head_dim, *sin = job->sin + (size_t)row * job->head_dim;
     int half = job->head_dim / 2;
     for (int i = 0; i < half; i += LANES) {
         int count = half - i;
-        Floats low = load_some(head + i, count) * gain, high = load_some(head + half + i, count) * gain;
-        store_some(to + i, low * load_some(cos + i, count) - high * load_some(sin + i, count), count);
-        store_some(to + half + i, high * load_some(cos + half + i, count) + low * load_some(sin + half + i, count),
+        Floats low = load_some(head + i, count), high = load_some(head + half + i, count);
+        store_some(head + i, low * load_some(cos + i, count) - high * load_some(sin + i, count), count);
+        store_some(head + half + i, high * load_some(cos + half + i, count) + low * load_some(sin + half + i, count),
                    count);
     }
 }
 
-INLINE void write_halves(uint16_t *to, int stride, const float *from, int count) {
-    for (int i = 0; i < count; i += LANES) {
-        uint16_t halves[LANES];
-        Floats x = load_some(from + i, count - i);
-        store_halves(halves, minimum(splat(LARGEST_HALF), maximum(splat(-LARGEST_HALF), x)));
-        if (count - i >= LANES) {
-            UNROLLED for (int lane = 0; lane < LANES; lane++) to[(i + lane) * stride] = halves[lane];
-        } else {
-            for (int lane = 0; lane < count - i; lane++) to[(i + lane) * stride] = halves[lane];
-        }
+// Fills whole vectors of pairs, and gives the scale. That is NaN if a value is.
+static float round_head(int16_t *to, const float *head, int dim, float limit) {
+    Floats peaks = splat(0), squares = splat(0);
+    for (int i = 0; i < dim; i += LANES) {
+        Floats x = load_some(head + i, dim - i);
+        peaks = maximum(peaks, magnitude(x));
+        squares = multiply_add(x, x, squares);
     }
+    float by_peak = largest(peaks) / limit, by_length = sqrtf(total(squares)) * (1.0f / LENGTH_LIMIT);
+    float scale = (by_peak > by_length ? by_peak : by_length) + 1e-20f, gain = 1 / scale;
+    for (int i = 0; i < round_up(dim, 2 * LANES); i += LANES)
+        store_shorts(to + i, to_nearest_ints(load_some(head + i, dim - i) * gain));
+    return scale;
 }
 
-static uint16_t *written_page(const Attention *job, int task) {
+INLINE void put(uint8_t *integers, int index, int16_t value, const int bits) {
+    if (bits == 8) ((int8_t *)integers)[index] = value;
+    else ((int16_t *)integers)[index] = value;
+}
+
+INLINE void write_token(Page *page, int slot, float *key, const float *value, int dim, const int bits) {
+    int16_t rounded[round_up(dim, 2 * LANES)], *anchor = (int16_t *)(page->integers + anchor_offset(dim, bits));
+    if (bits == 8 && slot)
+        for (int i = 0; i < dim; i++) key[i] -= anchor[i] * page->key_scales[0];
+    page->key_scales[slot] = round_head(rounded, key, dim, bits == 8 && slot ? INT8_MAX : INT16_MAX);
+    if (bits == 8 && !slot) {
+        memcpy(anchor, rounded, 4 * num_pairs(dim));
+        memset(rounded, 0, sizeof rounded);
+    }
+    for (int i = 0; i < num_pairs(dim); i++) {
+        put(page->integers, 2 * (i * BLOCK + slot), rounded[2 * i], bits);
+        put(page->integers, 2 * (i * BLOCK + slot) + 1, rounded[2 * i + 1], bits);
+    }
+    page->value_scales[slot] = round_head(rounded, value, dim, bits == 8 ? INT8_MAX : VALUE_LIMIT);
+    uint8_t *values = page->integers + values_offset(dim, bits);
+    for (int i = 0; i < dim; i++) put(values, 2 * (slot % HALF_BLOCK * dim + i) + slot / HALF_BLOCK, rounded[i], bits);
+}
+
+static Page *written_page(const Attention *job, int task) {
     const Piece *piece = &job->pieces[task / job->num_kv_heads];
     return page_at(job, piece, piece->position / BLOCK, task % job->num_kv_heads);
 }
 
 static void fill_page(const void *argument, int index, int next, int thread) {
-    const Attention *job = argument;
+    const Filling *filling = argument;
+    const Attention *job = filling->attention;
     const Piece *piece = &job->pieces[index / job->num_kv_heads];
     int kv_head = index % job->num_kv_heads, dim = job->head_dim, sharing = heads_per_kv_head(job);
     if (next >= 0) {
-        const uint16_t *keys = written_page(job, next);
-        for (int i = 0; i < dim; i++) prefetch(keys + i * BLOCK);
+        const uint8_t *coming = (uint8_t *)written_page(job, next);
+        for (int i = 0; i < page_bytes(dim, job->cache_bits); i += CACHE_LINE) prefetch(coming + i);
     }
-    uint16_t *page = written_page(job, index);
+    Page *page = written_page(job, index);
+    float gain = LOG2_E / sqrtf(dim);
     for (int i = 0; i < piece->num_rows; i++) {
         int row = piece->row + i, slot = (piece->position + i) % BLOCK;
         float *heads = job->projected + (size_t)row * (job->num_heads + 2 * job->num_kv_heads) * dim;
-        float *queries = queries_at(job, row, kv_head), *key = heads + (job->num_heads + kv_head) * dim;
-        for (int h = 0; h < sharing; h++)
-            place_head(queries + h * dim, heads + (kv_head * sharing + h) * dim, job, row, job->query_norm,
-                       1 / sqrtf(dim));
-        place_head(key, key, job, row, job->key_norm, 1);
-        write_halves(page + slot, BLOCK, key, dim);
-        write_halves(page + (BLOCK + slot) * dim, 1, key + job->num_kv_heads * dim, dim);
+        for (int h = 0; h < sharing; h++) {
+            float *head = heads + (kv_head * sharing + h) * dim;
+            Query *query = query_at(job, filling->queries, kv_head, row, h);
+            place_head(head, job, row, job->query_norm);
+            query->scale = round_head((int16_t *)query->pairs, head, dim, INT16_MAX) * gain;
+        }
+        float *key = heads + (job->num_heads + kv_head) * dim, *value = key + job->num_kv_heads * dim;
+        place_head(key, job, row, job->key_norm);
+        if (job->cache_bits == 8) write_token(page, slot, key, value, dim, 8);
+        else write_token(page, slot, key, value, dim, 16);
     }
 }
 
-void fill_cache(Pool *pool, const Attention *job) {
-    pool_run(pool, fill_page, job, job->num_pieces * job->num_kv_heads);
+void fill_cache(Pool *pool, const Attention *job, int32_t *queries) {
+    pool_run(pool, fill_page, &(Filling){job, queries}, job->num_pieces * job->num_kv_heads);
 }

@@ -10,7 +10,9 @@ uint32_t source_checksum(void) { return SOURCE_CHECKSUM; }
 struct Scratch {
     Piece pieces[MAX_ROWS];
     void *prepared, *inner;  // rows for a product, and an MLP's activations
-    float *slices, *queries, *per_thread, *shared;
+    float *slices;
+    void *attention;
+    size_t attention_bytes;
 };
 
 typedef struct {
@@ -31,27 +33,40 @@ static void widen(size_t *size, size_t needed) {
 
 static const Matrix *first_matrix(const Operation *op) { return op->up ? op->up : op->matrix; }
 
+static Attention attention_of(const Operation *op, int num_rows) {
+    const Heads *heads = &op->heads;
+    return (Attention){.num_heads = heads->num_heads, .num_kv_heads = heads->num_kv_heads, .head_dim = heads->head_dim,
+                       .query_norm = heads->query_norm, .key_norm = heads->key_norm, .epsilon = op->epsilon,
+                       .num_rows = num_rows};
+}
+
+// A tile's scratch grows with its rows, so only a step tells how much is needed.
+static int make_room_for_attention(Scratch *scratch, size_t num_bytes) {
+    if (num_bytes <= scratch->attention_bytes) return 1;
+    void *larger = allocate(num_bytes, 1);
+    if (!larger) return 0;
+    free(scratch->attention);
+    scratch->attention = larger, scratch->attention_bytes = num_bytes;
+    return 1;
+}
+
 Scratch *scratch_new(const Pool *pool, Program *program) {
-    Scratch *scratch = malloc(sizeof *scratch);
+    Scratch *scratch = calloc(1, sizeof *scratch);
     if (!scratch) return NULL;
-    size_t prepared = 0, inner = 0, slices = 0, queries = 0, per_thread = 0;
+    size_t prepared = 0, inner = 0, slices = 0, attention = 0;
     for (const Operation *op = program->operations; op < program->operations + program->num_operations; op++) {
         if (op->kind == MULTIPLY) widen(&prepared, prepared_row_bytes(first_matrix(op)));
         if (op->up) widen(&inner, prepared_row_bytes(op->matrix));
         if (op->kind != ATTEND) continue;
-        widen(&queries, op->target.width);
-        widen(&per_thread, attention_thread_floats(op->heads.num_heads / op->heads.num_kv_heads, op->heads.head_dim));
+        Attention job = attention_of(op, MAX_ROWS);
+        widen(&attention, past_scratch_bytes(pool, &job));
     }
     Buffer *end = program->buffers + program->num_buffers;
     for (Buffer *buffer = program->buffers; buffer < end; buffer++) slices += buffer->is_whole ? 0 : buffer->width;
     scratch->prepared = allocate(MAX_ROWS, prepared);
     scratch->inner = allocate(MAX_ROWS, inner);
     scratch->slices = allocate(MAX_ROWS * slices, sizeof(float));
-    scratch->queries = allocate(MAX_ROWS * queries, sizeof(float));
-    scratch->per_thread = allocate(pool_size(pool) * per_thread, sizeof(float));
-    scratch->shared = allocate(queries ? MAX_SHARED_FLOATS : 0, sizeof(float));
-    if (!(scratch->prepared && scratch->inner && scratch->slices && scratch->queries && scratch->per_thread &&
-          scratch->shared)) {
+    if (!(scratch->prepared && scratch->inner && scratch->slices && make_room_for_attention(scratch, attention))) {
         scratch_free(scratch);
         return NULL;
     }
@@ -68,9 +83,7 @@ void scratch_free(Scratch *scratch) {
     free(scratch->prepared);
     free(scratch->inner);
     free(scratch->slices);
-    free(scratch->queries);
-    free(scratch->per_thread);
-    free(scratch->shared);
+    free(scratch->attention);
     free(scratch);
 }
 
@@ -97,7 +110,7 @@ static int cut_pieces(Piece *pieces, const Step *step, int first_row, int num_ro
     for (int row = first_row, end = first_row + num_rows, chunk = 0; row < end; row += pieces[count++].num_rows) {
         while (step->row_starts[chunk + 1] <= row) chunk++;
         int position = step->num_past[chunk] + row - step->row_starts[chunk];
-        int length = smaller(smaller(step->row_starts[chunk + 1], end) - row, PIECE_ROWS - position % PIECE_ROWS);
+        int length = smaller(smaller(step->row_starts[chunk + 1], end) - row, BLOCK - position % BLOCK);
         pieces[count] = (Piece){row - first_row, length, position, step->block_ids + step->block_starts[chunk]};
     }
     return count;
@@ -132,27 +145,30 @@ static void run_product(const Slice *slice, const Operation *op) {
 }
 
 static void run_attention(const Slice *slice, const Operation *op) {
-    const Heads *heads = &op->heads;
-    const Scratch *scratch = slice->scratch;
-    size_t first_angle = (size_t)slice->first_row * heads->head_dim;
-    Attention attention = {
-        .num_heads = heads->num_heads, .num_kv_heads = heads->num_kv_heads, .head_dim = heads->head_dim,
-        .pages = slice->program->cache + heads->first_value, .block_stride = slice->program->block_values,
-        .query_norm = heads->query_norm, .key_norm = heads->key_norm, .epsilon = op->epsilon,
-        .pieces = scratch->pieces, .num_pieces = slice->num_pieces, .num_rows = slice->num_rows,
-        .cos = slice->step->cos + first_angle, .sin = slice->step->sin + first_angle,
-        .projected = rows_of(slice, op->source), .attended = rows_of(slice, op->target),
-        .queries = scratch->queries, .thread_scratch = scratch->per_thread, .shared_scratch = scratch->shared,
-    };
-    fill_cache(slice->pool, &attention);
-    attend(slice->pool, &attention);
+    const Program *program = slice->program;
+    Attention job = attention_of(op, slice->num_rows);
+    size_t first_angle = (size_t)slice->first_row * job.head_dim;
+    job.projected = rows_of(slice, op->source), job.attended = rows_of(slice, op->target);
+    job.cos = slice->step->cos + first_angle, job.sin = slice->step->sin + first_angle;
+    job.pieces = slice->scratch->pieces, job.num_pieces = slice->num_pieces;
+    job.pages = program->cache + op->heads.first_byte;
+    job.block_stride = program->block_bytes, job.cache_bits = program->cache_bits;
+    attend_past(slice->pool, &job, slice->scratch->attention);
+}
+
+static int run_tile_attention(const Slice *all, const Operation *op) {
+    Attention job = attention_of(op, all->num_rows);
+    job.projected = rows_of(all, op->source), job.attended = rows_of(all, op->target);
+    if (!make_room_for_attention(all->scratch, tile_scratch_bytes(all->pool, &job))) return 0;
+    attend_tile(all->pool, &job, all->scratch->attention);
+    return 1;
 }
 
 // Takes each slice through the operations from `first` up to `end`, none of which is an ATTEND_TILE.
 static void run_in_slices(Slice slice, const Operation *first, const Operation *end) {
     for (; slice.first_row < slice.step->num_rows; slice.first_row += slice.num_rows) {
         slice.num_rows = even_part(slice.step->num_rows - slice.first_row, MAX_ROWS);
-        if (slice.program->block_values)
+        if (slice.program->block_bytes)
             slice.num_pieces = cut_pieces(slice.scratch->pieces, slice.step, slice.first_row, slice.num_rows);
         for (const Operation *op = first; op < end; op++) {
             if (op->kind == MULTIPLY) run_product(&slice, op);
@@ -163,13 +179,17 @@ static void run_in_slices(Slice slice, const Operation *first, const Operation *
 }
 
 int program_run(Pool *pool, const Program *program, Scratch *scratch, const Step *step) {
-    if (program->block_values && !is_valid(program, step)) return 0;
+    if (program->block_bytes && !is_valid(program, step)) return 0;
     Slice all = {pool, program, scratch, step, 0, step->num_rows};
     const Operation *first = program->operations, *end = first + program->num_operations;
     for (const Operation *op = first; op < end; op++) {
         if (op->kind != ATTEND_TILE) continue;
         run_in_slices(all, first, op);
-        first = op + 1;  // `run_tile_attention(&all, op)` goes here; until then the recorder refuses tiles
+        if (!run_tile_attention(&all, op)) {
+            pool_rest(pool);
+            return -1;
+        }
+        first = op + 1;
     }
     run_in_slices(all, first, end);
     pool_rest(pool);

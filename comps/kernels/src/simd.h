@@ -5,6 +5,7 @@
 //
 // `dot` adds to each lane four products of bytes. A byte of `weights` is WEIGHT_ZERO plus a signed value, and is
 // multiplied as it stands. Those of `activations` are signed, and stay within ACTIVATION_LIMIT.
+// `dot_pairs` adds to each lane two products of signed 16-bit integers, and may wrap. `widen_bytes` loads bytes as such.
 // `swap_lanes` gives lane i the lane i ^ distance.
 #pragma once
 
@@ -19,6 +20,14 @@
 #else
 #include "simd/x86.h"
 #endif
+
+typedef uint32_t Words __attribute__((vector_size(4 * LANES)));  // for shifts
+
+// Each lane's low 16 bits.
+INLINE void store_shorts(void *to, Ints x) {
+    typedef uint16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2)));
+    *(Shorts *)to = __builtin_convertvector((Words)x, Shorts);
+}
 
 INLINE Floats lane_numbers(void) {
     static const float numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

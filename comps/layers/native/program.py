@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -38,12 +38,14 @@ class Program:
         width: int,
         build: Callable[[Ops[Value], Value], Value],
         storage: Callable[[Linear], Storage],
+        kv_bits: Literal[8, 16] = 16,
     ) -> None:
         self._kernels, self._packer, self._width = kernels, Packer(kernels, weights, storage), width
-        recorder, first = Recorder(self._packer), Value(width)
+        recorder = Recorder(self._packer, lambda head_dim: kernels.library.kv_page_bytes(head_dim, kv_bits))
+        first = Value(width)
         last = build(recorder, first)
         self.weight_bytes = self._packer.pack()
-        self.block_bytes = recorder.block_values * np.dtype(np.float16).itemsize
+        self.block_bytes = recorder.block_bytes
         self._rope_widths = recorder.rope_widths
 
         buffer_of = assign_buffers(recorder.operations, first, last)
@@ -55,7 +57,7 @@ class Program:
         for index, (kind, source, target, fields) in enumerate(recorder.operations):
             ends = [{"buffer": self._buffers + numbers[buffer_of[v]], "width": v.width} for v in (source, target)]
             self._operations[index] = {"kind": kind, "source": ends[0], "target": ends[1], **fields}
-        self._struct = ffi.new("Program *", {"block_values": recorder.block_values})
+        self._struct = ffi.new("Program *", {"block_bytes": self.block_bytes, "cache_bits": kv_bits})
         self._struct.operations, self._struct.num_operations = self._operations, len(self._operations)
         self._struct.buffers, self._struct.num_buffers = self._buffers, len(self._buffers)
         self._scratch = kernels.library.scratch_new(kernels.pool, self._struct)
@@ -66,7 +68,7 @@ class Program:
     def allocate(self, num_blocks: int) -> None:
         """Makes the KV pool, for attention that sees the past."""
         self._cache = reserve(num_blocks * self.block_bytes + CACHE_LINE)  # the kernels read whole vectors
-        self._struct.cache, self._struct.num_blocks = ffi.from_buffer("uint16_t[]", self._cache), num_blocks
+        self._struct.cache, self._struct.num_blocks = ffi.from_buffer("uint8_t[]", self._cache), num_blocks
 
     def __call__(self, rows: Array, step: Step | None = None) -> Array:
         """From float32 rows to float32 rows, which the next call may overwrite. All rows are one tile."""
@@ -78,7 +80,10 @@ class Program:
         arrays[self._first][:] = rows
         fields = self._step_fields(step, len(rows)) if self._rope_widths else {}  # which keep their arrays alive
         struct = ffi.new("Step *", {"num_rows": len(rows), **fields})
-        if not self._kernels.library.program_run(self._kernels.pool, self._struct, self._scratch, struct):
+        outcome = self._kernels.library.program_run(self._kernels.pool, self._struct, self._scratch, struct)
+        if outcome < 0:
+            raise MemoryError
+        if not outcome:
             raise BadInputError("the step names a row or a KV block that does not exist")
         return arrays[self._last]
 

@@ -1,5 +1,6 @@
 """The operations, noted down in the kernels' terms."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -24,10 +25,10 @@ class Operation(NamedTuple):
 
 
 class Recorder:
-    def __init__(self, packer: Packer) -> None:
-        self._packer = packer
+    def __init__(self, packer: Packer, page_bytes: Callable[[int], int]) -> None:
+        self._packer, self._page_bytes = packer, page_bytes
         self.operations: list[Operation] = []
-        self.block_values = 0
+        self.block_bytes = 0
         """The keys and values in one KV block, over all layers."""
 
         self.rope_widths: set[int] = set()
@@ -54,12 +55,12 @@ class Recorder:
             "head_dim": spec.head_dim,
             "query_norm": self._packer.norm(heads.query_norm, spec.head_dim),
             "key_norm": self._packer.norm(heads.key_norm, spec.head_dim),
-            "first_value": self.block_values,
+            "first_byte": self.block_bytes,
         }
         if spec.sees == "past":
-            self.block_values += constants.BLOCK * 2 * spec.key_size
+            self.block_bytes += spec.num_kv_heads * self._page_bytes(spec.head_dim)
             self.rope_widths.add(spec.head_dim)
-        kind = {"past": constants.ATTEND}[spec.sees]
+        kind = {"past": constants.ATTEND, "tile": constants.ATTEND_TILE}[spec.sees]
         epsilon = heads.query_norm.spec.eps if heads.query_norm else 0
         return self._note(kind, qkv, Value(spec.query_size), heads=fields, epsilon=epsilon)
 

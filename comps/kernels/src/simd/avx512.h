@@ -11,6 +11,7 @@ INLINE Ints load_ints(const void *from) { return _mm512_loadu_si512(from); }
 INLINE Ints repeat_table(const void *table) { return _mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, Floats x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
+INLINE Ints widen_bytes(const void *from) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 INLINE void store_ints(void *to, Ints x) { _mm512_storeu_si512(to, x); }
 INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float total(Floats x) { return _mm512_reduce_add_ps(x); }

@@ -21,6 +21,12 @@ INLINE Ints dot(Ints sums, Ints weights, Ints activations) {
 #endif
 }
 
+INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
+    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
+    return vaddq_s32(sums, vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+}
+
+INLINE Ints widen_bytes(const void *from) { return (Ints)vmovl_s8(vld1_s8(from)); }
 INLINE Floats splat(float x) { return vdupq_n_f32(x); }
 INLINE Ints splat_int(int32_t x) { return vdupq_n_s32(x); }
 INLINE Floats load(const float *from) { return vld1q_f32(from); }

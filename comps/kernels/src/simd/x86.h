@@ -36,6 +36,16 @@ INLINE Ints dot(Ints sums, Ints weights, Ints activations) {
 
 #endif
 
+INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
+#ifdef __AVX512VNNI__
+    ACCUMULATE("vpdpwssd", dpwssd_epi32, sums, a, b);
+#else
+    sums = OP(add_epi32)(sums, OP(madd_epi16)(a, b));
+    KEEP_IN_REGISTER(sums);
+#endif
+    return sums;
+}
+
 INLINE Floats splat(float x) { return OP(set1_ps)(x); }
 INLINE Ints splat_int(int32_t x) { return OP(set1_epi32)(x); }
 INLINE Floats load(const float *from) { return OP(loadu_ps)(from); }

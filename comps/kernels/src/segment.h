@@ -1,0 +1,31 @@
+// A context is cut into segments at fixed positions. Each gives a query a summary: its weighted values, its top score
+// and the sum of its weights.
+#pragma once
+
+#include "cache.h"
+
+#define SEGMENT_BLOCKS 8
+#define SEGMENT (SEGMENT_BLOCKS * BLOCK)
+
+typedef struct {
+    const Page *pages[SEGMENT_BLOCKS];
+    int num_pages;
+} Segment;
+
+// Queries that share a KV head and see into the same pages.
+typedef struct {
+    const Query *first;
+    int count;
+    int num_visible;  // tokens from the segment's start on, for the first query
+    int per_row;      // after so many queries, one more token is visible
+} Queries;
+
+INLINE int top_at(int head_dim) { return round_up(head_dim, LANES); }
+INLINE int sum_at(int head_dim) { return top_at(head_dim) + 1; }
+INLINE int summary_floats(int head_dim) { return top_at(head_dim) + LANES; }
+
+// A query's summary does not depend on the others. The `coming` segment is fetched from memory meanwhile.
+void summarize(float *summaries, Queries queries, const Segment *segment, const Segment *coming, int dim, int bits);
+
+// Makes each summary that of its own segments and the `later` one's.
+void merge(float *summaries, const float *later, int count, int head_dim);
