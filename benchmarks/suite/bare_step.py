@@ -4,8 +4,9 @@ import statistics
 import time
 
 from vlmesh.common import host
+from vlmesh.llm_stage.backend_info import BACKENDS
 from vlmesh.llm_stage.backends.base import BackendConfig
-from vlmesh.llm_stage.precision import choose_precision
+from vlmesh.llm_stage.precision import Wanted
 from vlmesh.llm_stage.runner import Runner
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
@@ -17,7 +18,7 @@ class BareStep:
     def __init__(self, name: str, max_sequences: int, num_prompt: int, num_output: int) -> None:
         checkpoint, model = open_model(name)
         layers = range(model.decoder.num_layers)
-        precision = choose_precision("openvino", "auto", "int8")
+        precision = BACKENDS["openvino"].precision(Wanted("auto", "int8"))
         config = BackendConfig(model.decoder, layers, BLOCK_SIZE, precision, host.default_threads())
         self._runner = Runner("openvino", config, StageWeights(checkpoint, model, layers))
         self._pasts = range(num_prompt, num_prompt + num_output)

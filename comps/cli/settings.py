@@ -20,7 +20,8 @@ from ..common.settings import (
     ThreadOptions,
 )
 from ..gateway.settings import GatewayOptions
-from ..llm_stage.settings import BACKEND_DEFAULTS, BackendName, StageOptions, StageSettings
+from ..llm_stage.backend_info import BackendName
+from ..llm_stage.settings import BACKEND_DEFAULTS, StageOptions, StageSettings
 from ..scheduler.settings import SchedulerOptions
 from ..tokenizer.settings import TokenizerOptions
 from ..vision_encoder.settings import EncoderOptions

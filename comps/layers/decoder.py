@@ -1,13 +1,14 @@
 """What a decoder's stage computes: its layers, and after the last of all the final norm and the head."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from ..models.spec import DecoderSpec
 from .ops import Linear, Norm, Ops, Rows
 from .transformer import Layer
 
 
-class Stack(NamedTuple):
+@dataclass(frozen=True)
+class Stack:
     layers: tuple[Layer, ...]
 
     @classmethod
@@ -20,7 +21,8 @@ class Stack(NamedTuple):
         return x
 
 
-class Head(NamedTuple):
+@dataclass(frozen=True)
+class Head:
     norm: Norm
     linear: Linear
 

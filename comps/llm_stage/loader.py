@@ -36,8 +36,8 @@ class Loader:
         self.grammars = Grammars(checkpoint, model)
         gpus = () if settings.needs_cpu(settings.backend) else select_gpus(settings, num_ranks)
         self._setup = set_up(settings, gpus, model)
-        if model.decoder.cross_layers and settings.backend != "torch" and not gpus:
-            log.info("this stage uses torch: it is the only back end with cross-attention layers")
+        if self._setup.note:
+            log.warning("this stage uses %s: %s", self._setup.backend, self._setup.note)
         self._num_threads = settings.threads or host.default_threads()
         self._runner: Runner | None = None
         self.checksums: dict[str, int] = {}

@@ -1,4 +1,4 @@
-"""What --dtype and --quantization come to for a back end on a device."""
+"""What --dtype and --quantization come to for each back end."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -6,10 +6,23 @@ from typing import Literal
 from ..common import host
 from ..common.devices import Gpu
 from ..common.settings import DTypeName
+from ..models.family import Float
 
-Float = Literal["float32", "bfloat16", "float16"]
+Quantization = Literal["int8", "int4"]
 
+WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
 _NATIVE_BYTES = {"int8": 1.02, "int4": 0.7}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """All that a precision depends on, besides this machine's CPU."""
+
+    dtype: DTypeName = "auto"
+    quantization: Quantization | None = None
+    gpus: tuple[Gpu, ...] = ()
+    stored: Float | Literal["int8"] = "float32"
+    """The type of the checkpoint's matrices."""
 
 
 @dataclass(frozen=True)
@@ -20,31 +33,35 @@ class Precision:
     arithmetic: Float
     kv_cache: Float
     bytes_per_weight: float
-    quantization: str | None = None
+    quantization: Quantization | None = None
 
 
-def choose_precision(
-    backend: str, dtype: DTypeName, quantization: str | None = None, gpus: tuple[Gpu, ...] = ()
-) -> Precision:
-    """Unless told otherwise, the arithmetic follows the hardware, whatever the weights are stored in."""
-    if backend == "native":
-        quantization = quantization or "int8"
-        return Precision(None, "float32", "float16", _NATIVE_BYTES[quantization], quantization)
-    if backend == "openvino":
-        return _for_openvino(dtype, quantization)
-    if dtype == "float32" or (dtype == "auto" and not gpus and not host.has_fast_bfloat16()):
-        return Precision("float32", "float32", "float32", 4)
-    has_bfloat16 = all(gpu.has_bfloat16 for gpu in gpus)
-    narrow: Float = "bfloat16" if dtype != "float16" and has_bfloat16 else "float16"
-    native = bool(gpus) or (narrow == "bfloat16" and host.has_fast_bfloat16())
-    return Precision(narrow, narrow if native else "float32", narrow, 2)
+def for_native(wanted: Wanted) -> Precision:
+    """Unless told otherwise, weights stay as they are stored. An IR's 8-bit ones are read as float32."""
+    if wanted.quantization:
+        return Precision(None, "float32", "float16", _NATIVE_BYTES[wanted.quantization], wanted.quantization)
+    if wanted.dtype != "auto":
+        return Precision(wanted.dtype, "float32", "float16", WIDTHS[wanted.dtype])
+    return Precision(None, "float32", "float16", 4 if wanted.stored == "int8" else WIDTHS[wanted.stored])
 
 
-def _for_openvino(dtype: DTypeName, quantization: str | None) -> Precision:
+def for_openvino(wanted: Wanted) -> Precision:
     """In memory a weight is as wide as the arithmetic. At int8, 64 weights share a float32 scale."""
+    dtype, quantization = wanted.dtype, "int8" if wanted.stored == "int8" else wanted.quantization
     weights = None if dtype == "auto" else dtype
     # int8 weights are multiplied by activations that are quantised on the fly, which starts from float32.
     if host.has_fast_bfloat16() and (dtype == "bfloat16" or (dtype == "auto" and not quantization)):
         return Precision(weights, "bfloat16", "bfloat16", 1 + 4 / 64 if quantization else 2, quantization)
     kv_cache: Float = "float32" if dtype == "float32" else "float16"
     return Precision(weights, "float32", kv_cache, 1 + 4 / 64 if quantization else 4, quantization)
+
+
+def for_torch(wanted: Wanted) -> Precision:
+    """Unless told otherwise, the arithmetic follows the hardware, whatever the weights are stored in."""
+    dtype, gpus = wanted.dtype, wanted.gpus
+    if dtype == "float32" or (dtype == "auto" and not gpus and not host.has_fast_bfloat16()):
+        return Precision("float32", "float32", "float32", 4)
+    has_bfloat16 = all(gpu.has_bfloat16 for gpu in gpus)
+    narrow: Float = "bfloat16" if dtype != "float16" and has_bfloat16 else "float16"
+    in_hardware = bool(gpus) or (narrow == "bfloat16" and host.has_fast_bfloat16())
+    return Precision(narrow, narrow if in_hardware else "float32", narrow, 2)

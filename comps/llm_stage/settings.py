@@ -1,11 +1,9 @@
 """A stage's flags."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, model_validator
 
-from ..common import host
-from ..common.errors import VlmeshError
 from ..common.settings import (
     DeviceSettings,
     GrpcServiceSettings,
@@ -16,28 +14,16 @@ from ..common.settings import (
     Size,
     ThreadOptions,
 )
+from .backend_choice import able_backends, needs_of_flags
+from .backend_info import BACKENDS, BackendName
+from .precision import Quantization
 
-BackendName = Literal["native", "openvino", "torch"]
-
-_CPU_BACKENDS = ("native", "openvino")
-
-BACKEND_DEFAULTS = "Default: torch on a GPU or on ARM; else openvino, or native with --quantization."
-
-
-def check_openvino(float32: bool) -> None:
-    """Its own error would come only after the weights are read, in a stage that is then started again."""
-    if host.is_arm() and not (float32 and host.has_sve()):
-        raise VlmeshError(
-            "the openvino back end cannot run here: on ARM its paged attention needs a CPU with SVE and "
-            "--dtype float32. Use --backend torch, the default on ARM"
-        )
+BACKEND_DEFAULTS = "Default: torch on a GPU; on a CPU native, but openvino for --dtype float32 or an int8 IR."
 
 
 class StageOptions(Settings):
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks inside each stage, each with a slice of every layer.")
-    quantization: Literal["int8", "int4"] | None = Field(
-        None, description="Compress the decoder's weights as they load."
-    )
+    quantization: Quantization | None = Field(None, description="Compress the decoder's weights as they load.")
     kv_cache_memory: Size | None = Field(
         None, description="Each stage's KV pool, as in 2GiB. Default: the room left on a GPU; a quarter of it on a CPU."
     )
@@ -48,19 +34,12 @@ class StageOptions(Settings):
 
     def needs_cpu(self, backend: str | None) -> bool:
         """`backend` may be a comma list."""
-        return bool(self.quantization) or any(name in (backend or "") for name in _CPU_BACKENDS)
+        needs = needs_of_flags(self.quantization, 1, "cuda")
+        on_gpus = {name for name, info in BACKENDS.items() if all(need.is_met_by(info) for need in needs)}
+        return not (on_gpus >= {name.strip() for name in backend.split(",")} if backend else on_gpus)
 
     def check_backend(self, backend: str | None, device: str) -> None:
-        torch_only = "--tensor-parallel-size" if self.tensor_parallel_size > 1 else device == "cuda" and "--device cuda"
-        able = "native" if self.quantization == "int4" else "native or the openvino"
-        if self.quantization and (backend == "torch" or torch_only):
-            raise ValueError(
-                f"--quantization {self.quantization} needs the {able} back end, so no {torch_only or 'torch'}"
-            )
-        if self.quantization == "int4" and backend == "openvino":
-            raise ValueError("--quantization int4 needs the native back end, not openvino")
-        if backend in _CPU_BACKENDS and torch_only:
-            raise ValueError(f"{torch_only} needs the torch back end, not {backend}")
+        able_backends(needs_of_flags(self.quantization, self.tensor_parallel_size, device), backend)
 
 
 class StageSettings(

@@ -8,7 +8,7 @@ from .config import Json, NoOpValues, refuse_unsupported
 from .families import codeshell, idefics3, mllama
 from .families.decoders import DECODERS, read_text_model
 from .families.internvl import hf, original
-from .family import Model
+from .family import Float, Model
 from .generation_config import with_generation_config
 from .plugins import Family, find_plugin, plugin_types
 from .sentence_modules import with_sentence_modules
@@ -23,6 +23,7 @@ FAMILIES: dict[str, Family] = {
     "kclgpt": codeshell.read,  # what the base model's config calls it
     "mllama": mllama.read,
 }
+_NARROW: dict[str, Float] = {"bf16": "bfloat16", "bfloat16": "bfloat16", "f16": "float16", "float16": "float16"}
 _DECODER_KEYS = ("text_config", "llm_config")
 _UNSUPPORTED: NoOpValues = {"is_causal": (True,), "use_bidirectional_attention": (False,), "per_layer_config": ({}, [])}
 
@@ -48,12 +49,20 @@ def read_model(checkpoint: Checkpoint) -> Model:
     return dataclasses.replace(
         with_sentence_modules(with_generation_config(model, checkpoint, sections), checkpoint),
         stored_int8=checkpoint.is_ir and any(tensor.scales for tensor in checkpoint.ir_tensors.values()),
+        stored_dtype=_stored_dtype(checkpoint, model, sections),
     )
 
 
 def open_model(name: str, revision: str | None = None) -> tuple[Checkpoint, Model]:
     checkpoint = Checkpoint.open(name, revision)
     return checkpoint, read_model(checkpoint)
+
+
+def _stored_dtype(checkpoint: Checkpoint, model: Model, sections: list[Json]) -> Float:
+    """That of one matrix if its file is here, else what config.json declares. Only memory is planned by it."""
+    found = [checkpoint.stored_type(name) for name in model.stored_names("layers.0.down.weight")]
+    declared = [section.get("dtype") or section.get("torch_dtype") for section in sections]
+    return _NARROW.get(str(next(filter(None, found + declared), "")).lower(), "float32")
 
 
 def _find_family(config: Json) -> Family:

@@ -9,6 +9,7 @@ from ..common.errors import VlmeshError
 from .config import Json, read_json
 from .files import hub
 from .files.checksums import portable_bytes
+from .files.header import stored_type
 from .files.ir_graph import GRAPH_FILE, WEIGHTS_FILE, IrTensor, read_ir
 
 SINGLE_FILE = "model.safetensors"
@@ -109,6 +110,13 @@ class Checkpoint:
     @functools.cached_property
     def ir_tensors(self) -> dict[str, IrTensor]:
         return read_ir(self.folder / GRAPH_FILE)
+
+    def stored_type(self, name: str) -> str | None:
+        """A tensor's type in its file's own words, if that file is here. Nothing is downloaded."""
+        if self.is_ir:
+            return self.ir_tensors[name].values.element_type if name in self.ir_tensors else None
+        shard = self.weight_index.get(name) if self.weight_index else self.weights_file
+        return stored_type(self.folder / shard, name) if shard else None
 
     def shards(self) -> list[str]:
         if self.is_ir:

@@ -12,6 +12,8 @@ from .chat_format import ChatFormat
 from .spec import DecoderSpec
 from .tower_spec import PixelScale, TowerSpec
 
+Float = Literal["float32", "bfloat16", "float16"]
+
 
 class Vision(ABC):
     """How images become tiles, and how tiles appear in a prompt."""
@@ -112,6 +114,9 @@ class Model:
     pooling: Literal["last", "mean"] = "last"
     normalises: bool = True
     """Whether embeddings are scaled to length 1."""
+
+    stored_dtype: Float = "float32"
+    """Of the decoder's matrices, unless `stored_int8`."""
 
     @property
     def required_tokens(self) -> tuple[str, ...]:

@@ -1,7 +1,11 @@
 """The memory that one rank of a stage needs, from the configuration alone."""
 
+import functools
+from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from ..models.layer_spec import LayerSpec
 from ..models.spec import DecoderSpec
 from ..v1.membership_pb2 import Capacity, Workload
 
@@ -9,7 +13,36 @@ BLOCK_SIZE = 32  # the only size that OpenVINO's paged attention takes on a CPU
 OFFLOAD_SLOTS = 2
 EXTRA_LOGIT_ROWS = 64  # of a step, for guesses and for scoring prompts
 
-_EMBEDDING_BYTES = 2  # it stays as stored, in host memory, and checkpoints of any size store 16 bits
+
+class _LayerSize(NamedTuple):
+    """One rank's share of a layer, in values."""
+
+    weights: float
+    activations: int
+    """A row's largest live tensors: a gated MLP's three, and several copies of the hidden states."""
+
+    kv_per_token: int
+    kv_per_image_row: int
+
+    @classmethod
+    def of(cls, layer: LayerSpec, ranks: int) -> "_LayerSize":
+        """The layer has that rank's heads, and the whole MLP."""
+        mixer, mlp, hidden = layer.mixer, layer.mlp, layer.hidden_size
+        weights = (2 * (mixer.query_size + mixer.key_size) + (2 + mlp.gated) * mlp.size / ranks) * hidden
+        kv = (2 * mixer.key_size * (mixer.sees == what) for what in ("past", "images"))
+        return cls(weights, 3 * mlp.size // ranks + 6 * hidden, *kv)
+
+
+@functools.lru_cache(16)
+def _layer_sizes(spec: DecoderSpec, ranks: int) -> tuple[_LayerSize, ...]:
+    return tuple(_LayerSize.of(layer, ranks) for layer in spec.for_rank(ranks).layers)
+
+
+def _usual_mix(sizes: tuple[_LayerSize, ...], num_layers: int) -> Counter[_LayerSize]:
+    """Each rarer kind of layer has its share, rounded up."""
+    (commonest, _), *others = Counter(sizes).most_common()
+    mix = Counter({size: -(-num_layers * count // len(sizes)) for size, count in others})
+    return mix + Counter({commonest: num_layers - mix.total()})
 
 
 @dataclass(frozen=True)
@@ -30,33 +63,33 @@ class Footprint:
     def of_layers(
         cls, spec: DecoderSpec, capacity: Capacity, workload: Workload, layers: range, cuts_known: bool = True
     ) -> "Footprint":
-        """While the cuts are not known, the stage is taken to have its share of the cross-attention layers."""
+        """While the cuts are not known, the stage is taken to have its share of each kind of layer."""
         num_layers, first, last = len(layers), layers.start == 0, layers.stop == spec.num_layers
-        cross_share = -(-num_layers * len(spec.cross_layers) // spec.num_layers)
-        num_cross_layers = sum(layer in layers for layer in spec.cross_layers) if cuts_known else cross_share
         ranks, width = max(capacity.num_ranks, 1), capacity.bytes_per_weight
-        own = spec.for_rank(ranks)
-        attention = 2 * (own.num_heads + own.num_kv_heads) * spec.head_dim * spec.hidden_size
-        layer = int((attention + (2 + spec.gated) * spec.hidden_size * spec.mlp_size / ranks) * width)
+        sizes = _layer_sizes(spec, ranks)
+        own = Counter(sizes[layers.start : layers.stop]) if cuts_known else _usual_mix(sizes, num_layers)
+        all_layers = sum(count * int(size.weights * width) for size, count in own.items())
+        layer = all_layers // num_layers
         head = int(last * spec.head_parameters * width / ranks)
-        embedding = first * spec.head_parameters * _EMBEDDING_BYTES
+        embedding = first * spec.head_parameters * (capacity.bytes_per_embedding_value or 2)  # in host memory
         offloaded = min(capacity.offload_bytes // layer, num_layers)
         offloaded = offloaded if offloaded > OFFLOAD_SLOTS else 0  # fewer would save nothing
-        resident = (num_layers - max(offloaded - OFFLOAD_SLOTS, 0)) * layer + head
-        # A step's largest live tensors: the gated MLP's three, and several copies of the hidden states.
-        activations = workload.max_step_tokens * (3 * spec.mlp_size // ranks + 6 * spec.hidden_size)
+        resident = all_layers - max(offloaded - OFFLOAD_SLOTS, 0) * layer + head
+        activations = workload.max_step_tokens * max(size.activations for size in own)
         logits = last * min(workload.max_num_seqs + EXTRA_LOGIT_ROWS, workload.max_step_tokens) * spec.vocab_size
         # One step may bring the states of all images. The host holds them as they wait, come in and go out.
         states = (1 if capacity.on_gpu else 4) * (workload.max_cross_rows + spec.max_image_rows) * spec.hidden_size
-        per_row = own.kv_values_per_token * capacity.bytes_per_kv_value
+        per_image_row = sum(count * size.kv_per_image_row for size, count in own.items()) * capacity.bytes_per_kv_value
         working = activations * capacity.bytes_per_activation + 4 * (logits + states)
-        working += num_cross_layers * workload.max_cross_rows * per_row
-        per_token = max(num_layers - num_cross_layers, 1) * per_row
+        working += workload.max_cross_rows * per_image_row
+        # A stage without such layers counts as having one, so that its pool has a size in tokens.
+        values = sum(count * size.kv_per_token for size, count in own.items()) or max(s.kv_per_token for s in sizes)
+        per_token = values * capacity.bytes_per_kv_value
         return cls(
             capacity,
             num_layers,
             offloaded,
-            weight_bytes=ranks * (num_layers * layer + head) + embedding,
+            weight_bytes=ranks * (all_layers + head) + embedding,
             fixed_bytes=capacity.runtime_bytes + resident + (0 if capacity.on_gpu else embedding) + working,
             kv_bytes_per_token=per_token,
             wanted_kv_bytes=-(-workload.context // BLOCK_SIZE) * BLOCK_SIZE * per_token,

@@ -5,10 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from ..common.rpc.tensors import Array
+from ..llm_stage.backend_info import BACKENDS
 from ..llm_stage.backends import load_backend
 from ..llm_stage.backends.base import BackendConfig, Batch, View
 from ..llm_stage.backends.torch.decoder import Decoder
-from ..llm_stage.precision import choose_precision
+from ..llm_stage.precision import Wanted
 from ..llm_stage.rope import Rope
 from ..llm_stage.weights import StageWeights
 from ..models.checkpoint import Checkpoint
@@ -22,7 +23,7 @@ class OneLayer:
         self, checkpoint: Checkpoint, model: Model, layer: int, prompt: Prompt, backend: str, num_threads: int
     ) -> None:
         length, layers = len(prompt.token_ids), range(layer, layer + 1)
-        spec, precision = model.decoder.for_context(length), choose_precision(backend, "float32")
+        spec, precision = model.decoder.for_context(length), BACKENDS[backend].precision(Wanted("float32"))
         self._config = BackendConfig(spec, layers, BLOCK_SIZE, precision, num_threads)
         self._prompt = prompt
         self._backend = load_backend(backend, self._config, StageWeights(checkpoint, model, layers))

@@ -4,8 +4,9 @@ import numpy as np
 import psutil
 
 from vlmesh.common.devices import visible_gpus
+from vlmesh.llm_stage.backend_info import BACKENDS
 from vlmesh.llm_stage.backends.base import BackendConfig
-from vlmesh.llm_stage.precision import choose_precision
+from vlmesh.llm_stage.precision import Wanted
 from vlmesh.llm_stage.runner import Runner
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
@@ -21,7 +22,7 @@ class Stages:
         self.runners = []
         for backend, layers in zip(backends, ranges_of(counts), strict=True):
             on_gpu = "cuda" in options.get("devices", [""])[0]
-            precision = choose_precision(backend, dtype, quantization, visible_gpus() if on_gpu else ())
+            precision = BACKENDS[backend].precision(Wanted(dtype, quantization, visible_gpus() if on_gpu else ()))
             config = BackendConfig(model.decoder, layers, BLOCK, precision, 2, model=str(folder), **options)
             weights = StageWeights(checkpoint, model, layers, 0, len(config.devices))
             self.runners.append(Runner(backend, config, weights))

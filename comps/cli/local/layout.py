@@ -91,10 +91,13 @@ class Planner:
             stages, encoder = place(options, machine, backends, self._vision, self._model)
             split = plan_layers(self._spec, [stage.setup.capacity for stage in stages], options)
         except NoRoomError:
-            if self._machine.gpus or options.backend or options.quantization or options.dtype != "auto":
+            stored = self._model.stored_dtype
+            has_flags = options.backend or options.quantization or options.dtype != "auto"
+            if self._machine.gpus or has_flags or stored == "float32":
                 raise
-            layout = self._fit(num_stages, sizes, options.model_copy(update={"dtype": "bfloat16"}))
-            return replace(layout, note="the weights stay in bfloat16, since in float32 they would not fit")
+            # Where the native back end cannot serve, the others widen the weights unless they are told not to.
+            layout = self._fit(num_stages, sizes, options.model_copy(update={"dtype": stored}))
+            return replace(layout, note=f"the weights stay in {stored}, since in float32 they would not fit")
         return Layout(stages, encoder, split.layers, split.footprints)
 
     def _with_sizes(self, sizes: tuple[int, ...]) -> Machine:

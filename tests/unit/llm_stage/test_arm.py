@@ -5,7 +5,6 @@ import platform
 import pytest
 
 from support.paths import GOLDEN
-from support.stages import Stages
 from vlmesh.cli.commands.plan import make_report
 from vlmesh.cli.settings import PlanSettings
 from vlmesh.common import host
@@ -40,9 +39,6 @@ def test_the_default_is_torch(tiny_text, dtype):
         ({"backend": "openvino"}, "on ARM its paged attention needs"),
         ({"backend": "openvino", "dtype": "float32"}, "on ARM its paged attention needs"),
         ({"backend": "openvino", "quantization": "int8"}, "on ARM its paged attention needs"),
-        ({"backend": "native"}, "the native back end needs kernels for x86-64"),
-        ({"quantization": "int8"}, "--quantization needs kernels for x86-64"),
-        ({"quantization": "int4"}, "--quantization needs kernels for x86-64"),
     ],
 )
 def test_a_choice_that_cannot_work_is_refused_before_weights_are_read(tiny_text, flags, cause):
@@ -55,5 +51,6 @@ def test_a_choice_that_cannot_work_is_refused_before_weights_are_read(tiny_text,
 def test_with_sve_openvino_can_be_chosen_at_float32_only(tiny_text, monkeypatch):
     monkeypatch.setattr(host, "has_sve", lambda: True)
     assert backends(tiny_text, backend="openvino", dtype="float32") == {"openvino"}
+    assert backends(tiny_text, dtype="float32") == {"torch"}
     with pytest.raises(VlmeshError, match="--dtype float32"):
-        Stages(tiny_text, ["openvino"], [4], dtype="auto")
+        backends(tiny_text, backend="openvino")

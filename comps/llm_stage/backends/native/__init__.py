@@ -1,1 +1,1 @@
-"""The native back end: int8 or int4 weights on a CPU, through the project's own kernels."""
+"""The native back end: the default on a CPU, through the project's own kernels."""

@@ -18,9 +18,7 @@ from ..base import Backend, BackendConfig, Batch
 
 class NativeBackend(Backend):
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
-        spec, block_size = config.spec, config.block_size
-        if spec.cross_layers:
-            raise VlmeshError("the native back end has no cross-attention; use --backend torch")
+        spec, block_size, precision = config.spec, config.block_size, config.precision
         if block_size != constants.BLOCK:
             raise VlmeshError(f"the native back end needs KV blocks of {constants.BLOCK} tokens, not {block_size}")
         stack, head = Stack.of(spec, config.layers), Head.of(spec)
@@ -28,7 +26,9 @@ class NativeBackend(Backend):
         delicate = {head.linear, *(layer.qkv for layer in stack.layers)}
 
         def storage(linear: Linear) -> Storage:
-            return "int4" if config.precision.quantization == "int4" and linear not in delicate else "int8"
+            if precision.quantization and linear in delicate:
+                return "int8"
+            return precision.quantization or "int8"
 
         record = partial(Program, Kernels(config.num_threads), weights, spec.hidden_size, storage=storage)
         self._layers = record(stack)

@@ -1,4 +1,4 @@
-"""The OpenVINO back end: the tuned path on a CPU."""
+"""The OpenVINO back end: float32 and IR checkpoints on a CPU."""
 
 import os
 

@@ -6,13 +6,11 @@ import math
 import numpy as np
 import openvino as ov
 
-from ....common.errors import VlmeshError
 from ....common.rpc.tensors import Array
-from ...settings import check_openvino
 from ...weights import StageWeights
 from ..base import Backend, BackendConfig, Batch
 from .constants import GROUP_SIZE, Constants
-from .graph import GraphBuilder
+from .graph import Graph
 
 _TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
@@ -32,12 +30,9 @@ def compile_options(config: BackendConfig) -> dict[str, object]:
 
 class OpenVinoBackend(Backend):
     def __init__(self, config: BackendConfig, weights: StageWeights) -> None:
-        if config.spec.cross_layers:
-            raise VlmeshError("the OpenVINO back end has no cross-attention; use --backend torch")
-        check_openvino(config.precision.kv_cache == "float32")
         self._has_head = config.has_head
         constants = Constants(config.precision)
-        model = GraphBuilder(config, weights, constants).build()
+        model = Graph(config.spec, weights, constants).of_stage(config)
         self._spill, self._repacked = constants.spill, False
         with self._spill.sweeping():
             compiled = ov.Core().compile_model(model, "CPU", compile_options(config))

@@ -12,6 +12,7 @@ import pytest
 
 from vlmesh import kernels
 from vlmesh.common.errors import BadInputError, VlmeshError
+from vlmesh.llm_stage.backends import load_backend
 from vlmesh.llm_stage.backends.base import BackendConfig, Batch
 from vlmesh.llm_stage.backends.native.backend import NativeBackend
 from vlmesh.llm_stage.backends.torch.decoder import Decoder
@@ -192,7 +193,9 @@ def test_a_step_that_points_outside_its_memory_is_refused(change):
 
 def test_cross_attention_is_refused():
     with pytest.raises(VlmeshError, match="--backend torch"):
-        load(dataclasses.replace(LLAMA, cross_layers=(1,)))
+        load_backend(
+            "native", BackendConfig(dataclasses.replace(LLAMA, cross_layers=(1,)), range(2), BLOCK, INT8, 1), {}
+        )
 
 
 def test_an_untouched_pool_costs_no_memory():

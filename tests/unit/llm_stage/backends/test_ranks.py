@@ -14,14 +14,15 @@ from vlmesh.llm_stage.backends import import_backend
 STAGE = """
 import sys
 from vlmesh.llm_stage.backends.base import BackendConfig
-from vlmesh.llm_stage.precision import choose_precision
+from vlmesh.llm_stage.backend_info import BACKENDS
+from vlmesh.llm_stage.precision import Wanted
 from vlmesh.llm_stage.runner import Runner
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
 
 if __name__ == "__main__":
     checkpoint, model = open_model(sys.argv[1])
-    precision = choose_precision("torch", "float32")
+    precision = BACKENDS["torch"].precision(Wanted("float32"))
     config = BackendConfig(model.decoder, range(1), 32, precision, 1, ("cpu",) * 2, model=sys.argv[1])
     runner = Runner("torch", config, StageWeights(checkpoint, model, range(1), 0, 2))
     print("loaded", flush=True)

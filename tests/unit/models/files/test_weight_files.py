@@ -16,8 +16,9 @@ from support.paths import GOLDEN, TESTS
 from support.reference import Reference
 from support.stages import Stages, largest_error
 from vlmesh.common.errors import VlmeshError
+from vlmesh.llm_stage.backend_info import BACKENDS
 from vlmesh.llm_stage.backends.base import BackendConfig
-from vlmesh.llm_stage.precision import choose_precision
+from vlmesh.llm_stage.precision import Wanted
 from vlmesh.llm_stage.runner import Runner
 from vlmesh.llm_stage.sampling.grammar import Grammars
 from vlmesh.llm_stage.weights import StageWeights
@@ -107,7 +108,9 @@ def test_a_rank_refuses_a_folder_that_is_not_the_stages_revision(folder, tiny_te
     checkpoint, model = open_model(str(tiny_text))
     shutil.copy(other_weights, folder)
     source = {"model": str(folder), "revision": checkpoint.revision}
-    config = BackendConfig(model.decoder, range(1), 32, choose_precision("torch", "float32"), 1, ("cpu",) * 2, **source)
+    config = BackendConfig(
+        model.decoder, range(1), 32, BACKENDS["torch"].precision(Wanted("float32")), 1, ("cpu",) * 2, **source
+    )
     with pytest.raises(VlmeshError, match="have changed"):
         Runner("torch", config, StageWeights(checkpoint, model, range(1), 0, 2)).backend.close()
 

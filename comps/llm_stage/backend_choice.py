@@ -1,0 +1,85 @@
+"""Which back end serves a stage, and what to say when none can."""
+
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
+
+from ..common.errors import VlmeshError
+from ..layers.transformer import Feature, features
+from ..models.spec import DecoderSpec
+from .backend_info import BACKENDS, BackendInfo
+from .precision import Quantization, Wanted
+
+
+class Need(NamedTuple):
+    what: str
+    """In the user's words."""
+
+    is_met_by: Callable[[BackendInfo], bool]
+
+
+def needs_of_flags(quantization: Quantization | None, num_ranks: int, device: str) -> list[Need]:
+    """`device` may be auto."""
+
+    def quantises(info: BackendInfo, kinds: Iterable[str]) -> bool:
+        return any(quantization in info.devices[kind] for kind in kinds)
+
+    def runs_there(info: BackendInfo) -> bool:
+        return device in info.devices and (not quantization or quantises(info, [device]))
+
+    needs = {
+        Need(f"--quantization {quantization}", lambda info: quantises(info, info.devices)): bool(quantization),
+        Need("--tensor-parallel-size", lambda info: bool(info.ranks_path)): num_ranks > 1,
+        Need(f"--device {device}", runs_there): device != "auto",
+    }
+    return [need for need, applies in needs.items() if applies]
+
+
+def features_of(spec: DecoderSpec) -> frozenset[Feature]:
+    """Of all layers, since a stage may be given any of them."""
+    return frozenset(feature for layer in spec.layers for feature in features(layer))
+
+
+def able_backends(needs: Iterable[Need], asked: str | None = None) -> list[BackendInfo]:
+    """In order of preference. If there is none, or the one asked for is not among them, a ValueError says why."""
+    able, causes = list(BACKENDS.values()), list[str]()
+    for need in needs:
+        left = [info for info in able if need.is_met_by(info)]
+        if not left:
+            raise ValueError(f"{' with '.join(causes)} needs the {_names(able)} back end, so no {need.what}")
+        if asked and not need.is_met_by(BACKENDS[asked]):
+            raise ValueError(f"{need.what} needs the {_names(left)} back end, not {asked}")
+        if left != able:
+            able, causes = left, [*causes, need.what]
+    return [BACKENDS[asked]] if asked else able
+
+
+def choose_backend(asked: str | None, wanted: Wanted, num_ranks: int, spec: DecoderSpec) -> tuple[BackendInfo, str]:
+    """The choice, and a note if another had to give way: one that was asked for, or that is not available here."""
+    used = features_of(spec)
+    needs = [_need_of(feature) for feature in sorted(used)]
+    needs += needs_of_flags(wanted.quantization, num_ranks, "cuda" if wanted.gpus else "cpu")
+    if wanted.dtype == "float32":
+        needs.append(Need("--dtype float32", lambda info: info.exact))
+    note = ""
+    if asked and (lacking := used - BACKENDS[asked].features):
+        asked, note = None, f"{asked} has no {min(lacking)}"
+    try:
+        able = able_backends(needs, asked)
+    except ValueError as error:
+        raise VlmeshError(str(error)) from None
+    available = [info for info in able if not info.unavailable(wanted)]
+    if not available:
+        reasons = (f"the {info.name} back end cannot run here: {info.unavailable(wanted)}" for info in able)
+        flag = "--backend" if asked else "--quantization"
+        raise VlmeshError(f"{'; '.join(reasons)}. Try without {flag}")
+    if able[0].suits(wanted):
+        note = note or able[0].unavailable(wanted)
+    return next((info for info in available if info.suits(wanted)), available[0]), note
+
+
+def _need_of(feature: Feature) -> Need:
+    return Need(f"a model with {feature}", lambda info: feature in info.features)
+
+
+def _names(backends: Iterable[BackendInfo]) -> str:
+    return " or the ".join(info.name for info in backends)

@@ -1,0 +1,91 @@
+"""What each back end can do. Flags are checked, back ends chosen and memory planned by this, with no runtime loaded."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from .. import kernels
+from ..common import host
+from ..layers import native
+from ..layers.transformer import Feature
+from .precision import Precision, Quantization, Wanted, for_native, for_openvino, for_torch
+
+BackendName = Literal["native", "openvino", "torch"]
+
+
+@dataclass(frozen=True)
+class BackendInfo:
+    name: BackendName
+    path: str
+    """Its class, as module:name under `backends`."""
+
+    features: frozenset[Feature]
+    devices: Mapping[str, tuple[Quantization, ...]]
+    """The kinds of device that it runs on, each with the values of --quantization that it takes there."""
+
+    precision: Callable[[Wanted], Precision]
+    cpu_runtime_bytes: int
+    """The resident size of a stage's process before it has weights."""
+
+    exact: bool = True
+    """Whether it takes --dtype float32."""
+
+    ranks_path: str = ""
+    """Its class for several tensor-parallel ranks, if it has one."""
+
+    unavailable: Callable[[Wanted], str] = lambda _: ""
+    """Why it cannot run on this machine, or ""."""
+
+    suits: Callable[[Wanted], bool] = lambda _: True
+    """Where it does not, it is the default only if no other is able."""
+
+
+def _openvino_unavailable(wanted: Wanted) -> str:
+    """Its own error would come only after the weights are read, in a stage that is then started again."""
+    if host.is_arm() and not (wanted.dtype == "float32" and host.has_sve()):
+        return "on ARM its paged attention needs a CPU with SVE and --dtype float32"
+    return ""
+
+
+def _openvino_suits(wanted: Wanted) -> bool:
+    """It widens 16-bit weights to the arithmetic that the CPU has, and torch can leave them narrow."""
+    precision = for_openvino(wanted)
+    widens = wanted.dtype in ("bfloat16", "float16") and precision.bytes_per_weight > 2
+    return not widens and not host.is_arm()
+
+
+_IN_ORDER_OF_PREFERENCE = (
+    BackendInfo(
+        "native",
+        "native.backend:NativeBackend",
+        native.FEATURES,
+        {"cpu": ("int8", "int4")},
+        for_native,
+        cpu_runtime_bytes=130_000_000,
+        exact=False,
+        unavailable=lambda _: kernels.unavailable(),
+        suits=lambda wanted: (
+            bool(wanted.quantization) and wanted.stored != "int8"
+        ),  # it would widen those weights, or round them again
+    ),
+    BackendInfo(
+        "openvino",
+        "openvino.backend:OpenVinoBackend",
+        frozenset({"causal attention"}),
+        {"cpu": ("int8",)},
+        for_openvino,
+        cpu_runtime_bytes=300_000_000,
+        unavailable=_openvino_unavailable,
+        suits=_openvino_suits,
+    ),
+    BackendInfo(
+        "torch",
+        "torch.decoder:Decoder",
+        frozenset({"causal attention", "cross-attention"}),
+        {"cpu": (), "cuda": ()},
+        for_torch,
+        cpu_runtime_bytes=620_000_000,
+        ranks_path="torch.ranks:RankGroup",
+    ),
+)
+BACKENDS: dict[str, BackendInfo] = {info.name: info for info in _IN_ORDER_OF_PREFERENCE}

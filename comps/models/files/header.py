@@ -1,0 +1,16 @@
+"""The header of a safetensors file, read with no library for tensors."""
+
+import json
+from pathlib import Path
+
+_LONGEST = 100_000_000  # safetensors' own limit
+
+
+def stored_type(path: Path, name: str) -> str | None:
+    """As in BF16. None if the file is absent, broken or without that tensor: loading it will say which."""
+    try:
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            return str(json.loads(file.read(length))[name]["dtype"]) if length <= _LONGEST else None
+    except (OSError, ValueError, LookupError, TypeError, RecursionError):
+        return None
