@@ -9,6 +9,7 @@ from ...models.families.idefics3 import PROJECTOR_PREFIX, TOWER_PREFIX, Idefics3
 from ...v1.sequence_pb2 import TileLayout
 from .base import TowerOptions
 from .pixels import split
+from .scaler import Scaler
 from .vit import VitTower
 from .weights import Source
 
@@ -31,18 +32,18 @@ _MODULES = {
 
 class Idefics3Tower(VitTower):
     def __init__(self, checkpoint: Checkpoint, vision: Idefics3Vision, options: TowerOptions) -> None:
-        self._vision = vision
+        self._vision, self._scale = vision, Scaler(vision.resample, options.num_threads)
         super().__init__(checkpoint, vision, options)
 
     def cut(self, picture: Image, layout: TileLayout) -> list[Array]:
         """Each scaling starts from the one before, as in the publisher's processor."""
         vision, size = self._vision, self._vision.tile_size
-        picture = picture.resize(vision.scaled_size(*picture.size, max(layout.rows, layout.columns)), vision.resample)
+        picture = self._scale(picture, vision.scaled_size(*picture.size, max(layout.rows, layout.columns)))
         tiles: list[Array] = []
         if layout.num_tiles > 1:
-            picture = picture.resize((layout.columns * size, layout.rows * size), vision.resample)
+            picture = self._scale(picture, (layout.columns * size, layout.rows * size))
             tiles = list(split(np.asarray(picture), size))
-        return [*tiles, np.asarray(picture.resize((size, size), vision.resample))]
+        return [*tiles, np.asarray(self._scale(picture, (size, size)))]
 
     def source(self, name: str) -> Source:
         if name in _OUTER:

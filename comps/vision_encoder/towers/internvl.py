@@ -10,6 +10,7 @@ from ...models.families.internvl.vision import InternVLVision
 from ...v1.sequence_pb2 import TileLayout
 from .base import TowerOptions
 from .pixels import split
+from .scaler import Scaler
 from .vit import VitTower
 from .weights import Source
 
@@ -38,7 +39,7 @@ _EXTRA_AXES = {"positions": 1, "class_token": 2}
 
 class InternVLTower(VitTower):
     def __init__(self, checkpoint: Checkpoint, vision: InternVLVision, options: TowerOptions) -> None:
-        self._size = vision.tiling.tile_size
+        self._size, self._scale = vision.tiling.tile_size, Scaler(Resampling.BICUBIC, options.num_threads)
         self._is_original = vision.is_original
         self._format = original if vision.is_original else hf
         self._roots = ("",) if vision.is_original else hf.ROOTS
@@ -49,9 +50,9 @@ class InternVLTower(VitTower):
 
     def cut(self, picture: Image, layout: TileLayout) -> list[Array]:
         size, rows, columns = self._size, layout.rows or 1, layout.columns or 1
-        tiles = list(split(np.asarray(picture.resize((columns * size, rows * size), Resampling.BICUBIC)), size))
+        tiles = list(split(np.asarray(self._scale(picture, (columns * size, rows * size))), size))
         if layout.num_tiles > len(tiles):
-            tiles.append(np.asarray(picture.resize((size, size), Resampling.BICUBIC)))
+            tiles.append(np.asarray(self._scale(picture, (size, size))))
         return tiles
 
     def source(self, name: str) -> Source:

@@ -18,6 +18,7 @@ from ...models.families.mllama import MllamaVision
 from ...v1.sequence_pb2 import TileLayout
 from .base import TowerOptions
 from .pixels import normalize, split
+from .scaler import Scaler
 from .torch_device import configure_torch, to_torch
 from .weights import Source, TowerWeights
 
@@ -48,7 +49,7 @@ class MllamaTower:
     batch_size = 1
 
     def __init__(self, checkpoint: Checkpoint, vision: MllamaVision, options: TowerOptions) -> None:
-        self._vision = vision
+        self._vision, self._scale = vision, Scaler(vision.resample, options.num_threads)
         self._device, self._dtype = configure_torch(vision, options)
         self.arithmetic = str(self._dtype)
         config: Any = MllamaConfig.from_dict(checkpoint.json("config.json"))
@@ -76,7 +77,7 @@ class MllamaTower:
             height = min(math.floor(picture.height * (width / picture.width)) or 1, height)
         else:
             width = min(math.floor(picture.width * (height / picture.height)) or 1, width)
-        canvas[:height, :width] = np.asarray(picture.resize((width, height), self._vision.resample))
+        canvas[:height, :width] = np.asarray(self._scale(picture, (width, height)))
         return [canvas]
 
     def encode(self, tiles: Sequence[Array]) -> list[Array]:
