@@ -14,16 +14,28 @@ setup: .venv/installed
 	@scripts/ensure_redis.sh
 	@$(BIN)/python -m compileall -q comps  # where Python may not write its cache, every service would compile anew
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard setup.py comps/*/requirements.txt comps/kernels/src/* comps/kernels/src/*/*)
+INSTALL := $(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt
+INSTALLED_FROM := pyproject.toml constraints.txt $(wildcard setup.py comps/*/requirements.txt comps/kernels/src/* comps/kernels/src/*/*)
+
+$(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "vlmesh needs Python 3.11 or later: make PYTHON=python3.12")'
-	test -x $(BIN)/uv || { $(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt uv; }
-	$(BIN)/uv pip install --python $(BIN)/python --compile-bytecode --constraint constraints.txt --editable . --group dev
+	$(PYTHON) -m venv .venv && $(BIN)/pip install --quiet --constraint constraints.txt uv
+
+.venv/installed: $(INSTALLED_FROM) | $(BIN)/uv
+	$(INSTALL) --editable . --group dev
+	touch $@ .venv/installed-light
+
+# All but the large runtimes. One that is there already stays, and is kept up to date.
+.venv/installed-light: $(INSTALLED_FROM) | $(BIN)/uv
+	$(BIN)/python -c 'from comps.common.runtimes import missing; print(*missing(), sep="\n")' > .venv/left-out.txt
+	$(INSTALL) --editable . --excludes .venv/left-out.txt
 	touch $@
 
-# Serving works without Redis, so a failure to install one does not stop it.
-serve: .venv/installed
+# vlmesh adds the runtimes that the model, the flags or a GPU need. Serving works without Redis, so a failure to
+# install one does not stop it.
+serve: .venv/installed-light
 	-@scripts/ensure_redis.sh
-	exec $(BIN)/vlmesh serve $(MODEL) $(ARGS)
+	VLMESH_INSTALL_COMMAND="$(INSTALL)" exec $(BIN)/vlmesh serve $(MODEL) $(ARGS)
 
 # Two workers, since a mesh test spends much of its time waiting on one starting process.
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder

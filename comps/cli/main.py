@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from .. import __version__
-from ..common import credentials, host
+from ..common import credentials, host, runtimes
 from ..common.errors import ERROR_PREFIX, VlmeshError, one_line
 from ..common.masking import mask_urls
 from ..common.settings import ServiceSettings, Settings
@@ -114,10 +114,11 @@ def _dispatch(name: str = "--help", *words: str) -> int:
     elif command := COMMANDS.get(name):
         parser = Parser(name, command.text, command.settings, command.shorthand, command.operands)
         settings, operands = parser.read(words)
-        if name not in SERVICES:
-            return _import(name).run(settings, *operands) or 0
-        assert isinstance(settings, ServiceSettings)
-        _run_service(name, settings)
+        with runtimes.naming_the_missing(f"this {name}" if name in SERVICES else f"vlmesh {name}"):
+            if name not in SERVICES:
+                return _import(name).run(settings, *operands) or 0
+            assert isinstance(settings, ServiceSettings)
+            _run_service(name, settings)
     elif name.startswith("-"):
         raise no_such("option", name.partition("=")[0], ["--help", "--version"])
     else:

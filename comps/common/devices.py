@@ -8,6 +8,7 @@ import subprocess
 import sys
 from dataclasses import dataclass
 
+from . import runtimes
 from .errors import VlmeshError
 from .settings import DeviceSettings
 
@@ -42,9 +43,14 @@ def visible_gpus() -> tuple[Gpu, ...]:
     NVML would not do: it knows neither CUDA_VISIBLE_DEVICES nor whether this build of torch can use a card.
     """
     try:
-        ctypes.CDLL("libcuda.so.1")
+        driver = ctypes.CDLL("libcuda.so.1")
     except OSError:
         return ()
+    if runtimes.missing(["torch"]):  # a driver without a card is no reason to install it
+        count = ctypes.c_int()
+        if driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count)) or not count.value:
+            return ()
+        runtimes.require(["torch"], "this machine's GPU")
     probe = subprocess.run([sys.executable, "-P", "-c", _PROBE], capture_output=True, text=True)
     if probe.returncode:
         log.warning("CUDA is installed but does not work: %s", probe.stderr.strip().rpartition("\n")[2])

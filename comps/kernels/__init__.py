@@ -1,4 +1,4 @@
-"""Kernels in C for Linux on x86-64 and ARM, built once for each instruction set. This module only says which build can run."""
+"""Kernels in C for Linux, built once for each instruction set. This module only says which build can run."""
 
 import os
 from importlib.machinery import EXTENSION_SUFFIXES
@@ -8,7 +8,7 @@ from ..common import host
 from ..common.errors import VlmeshError
 
 VARIABLE = "VLMESH_INSTRUCTION_SET"
-REBUILD = "install vlmesh again, in a checkout by `rm .venv/installed && make setup`"
+REBUILD = "install vlmesh again, in a checkout by `rm .venv/installed*` and then `make serve` or `make setup`"
 
 _AVX2 = {"avx2", "fma", "f16c"}
 _AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}

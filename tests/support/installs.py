@@ -1,11 +1,17 @@
-"""The two ways to have vlmesh: this checkout, and a wheel built from it."""
+"""The ways to have vlmesh: this checkout, with or without the large runtimes, and a wheel built from it."""
 
+import importlib.metadata
 import os
 import shutil
 import sys
 import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
+from venv import EnvBuilder
+
+from packaging.requirements import Requirement
+
+from vlmesh.common.runtimes import RUNTIMES
 
 from .engine import run
 from .environments import UV
@@ -28,6 +34,28 @@ class Install:
 
 def checkout():
     return Install(Path(sys.executable), ROOT / "comps", tuple(filter(None, [os.environ.get("PYTHONPATH")])))
+
+
+def light(folder):
+    """What `make serve` starts from, as links to the packages of the tests' environment."""
+    EnvBuilder(symlinks=True).create(folder)
+    (site,) = folder.glob("lib/*/site-packages")
+    wanted = [Requirement(line) for line in importlib.metadata.requires("vlmesh")]
+    seen, names = set(), set()
+    while wanted:
+        requirement = wanted.pop()
+        if requirement.name in RUNTIMES or str(requirement) in seen:
+            continue
+        seen.add(str(requirement))
+        package = importlib.metadata.distribution(requirement.name)
+        names |= {file.parts[0] for file in package.files}
+        for needed in map(Requirement, package.requires or ()):
+            if not needed.marker or any(needed.marker.evaluate({"extra": e}) for e in {"", *requirement.extras}):
+                wanted.append(needed)
+    for name in names - {"..", "__pycache__"}:
+        (site / name).symlink_to(Path(sysconfig.get_path("purelib"), name))
+    (site / "vlmesh").symlink_to(ROOT / "comps")
+    return Install(folder / "bin" / "python", site / "vlmesh")
 
 
 def wheel(folder):

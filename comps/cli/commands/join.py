@@ -7,7 +7,7 @@ from ...common.rpc.network import address_facing
 from ...common.telemetry.logs import configure_logging
 from ...models import open_model
 from ..local.launch import Launcher
-from ..local.placement import Machine, place
+from ..local.placement import Machine, place, require_runtimes
 from ..local.supervisor import Supervisor, until_interrupted
 from ..settings import JoinSettings
 
@@ -20,6 +20,7 @@ def run(settings: JoinSettings) -> None:
         host = settings.host or address_facing(settings.scheduler.partition(",")[0])
         checkpoint, model = open_model(settings.model, settings.revision)
         stages, _ = place(settings, Machine.detect(settings), [settings.backend] * settings.stages, None, model)
+        require_runtimes(stages, None)
         with Supervisor() as supervisor:
             launcher = Launcher(supervisor, checkpoint, settings.model_dump() | {"host": host})
             for number, stage in enumerate(stages):

@@ -23,7 +23,7 @@ from ..flags import flag
 from ..local import nodes
 from ..local.launch import check_redis, start_mesh
 from ..local.layout import Planner
-from ..local.placement import EncoderPlacement, Machine, StagePlacement, place, place_spares
+from ..local.placement import EncoderPlacement, Machine, StagePlacement, place, place_spares, require_runtimes
 from ..local.supervisor import Supervisor, until_interrupted
 from ..settings import ServeSettings, VllmOptions
 from .status import print_mesh
@@ -50,6 +50,7 @@ def run(settings: ServeSettings) -> None:
     for name, field in VllmOptions.model_fields.items():
         if name in settings.model_fields_set:
             log.info("%s: %s", flag(name), field.description)
+    require_runtimes(stages, encoder)
     if settings.nnodes == 1:  # else each service downloads only what it needs
         _download(checkpoint)
     first_port = settings.scheduler_port or (SCHEDULER_PORT if settings.nnodes > 1 else None)

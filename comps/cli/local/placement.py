@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ...common import host
+from ...common import host, runtimes
 from ...common.devices import GPU_RUNTIME_BYTES, Gpu, gpus_for
 from ...common.errors import VlmeshError
 from ...llm_stage.capacity import Setup, set_up
@@ -47,6 +47,7 @@ class EncoderPlacement:
     shares_with_stage_0: bool
     weight_bytes: int
     needed_bytes: int
+    runtimes: tuple[str, ...]
 
 
 def place(
@@ -95,6 +96,12 @@ def place_spares(
     return [flags | {"memory": None} | _device_flags(tuple(free[n * size : (n + 1) * size])) for n in range(count)]
 
 
+def require_runtimes(stages: list[StagePlacement], encoder: EncoderPlacement | None) -> None:
+    """Before anything is downloaded or started. A back end has the name of its runtime."""
+    names = [*(stage.setup.backend for stage in stages), *(encoder.runtimes if encoder else ())]
+    runtimes.require(names, "this model with these flags")
+
+
 def _device_flags(gpus: tuple[Gpu, ...]) -> dict[str, Any]:
     return {"device": "cuda" if gpus else "cpu", "gpus": ",".join(str(gpu.index) for gpu in gpus) or None}
 
@@ -106,4 +113,6 @@ def _place_encoder(
     weights = vision.num_parameters * width
     needed = weights + vision.activation_values * width + (GPU_RUNTIME_BYTES if gpu else _CPU_ENCODER_RUNTIME_BYTES)
     device = f"cuda:{gpu.index}" if gpu else "cpu"
-    return EncoderPlacement(_device_flags((gpu,) if gpu else ()), device, shares, weights, needed)
+    return EncoderPlacement(
+        _device_flags((gpu,) if gpu else ()), device, shares, weights, needed, ("torch", "transformers")
+    )
