@@ -43,6 +43,7 @@ static Segment pages_of(const Work *work, Visit visit) {
     int end = visit.piece ? divide_up(context_length(work, visit.piece), BLOCK) : 0;
     for (int block = first; block < smaller(end, first + SEGMENT_BLOCKS); block++)
         segment.pages[segment.num_pages++] = page_at(work->attention, visit.piece, block, visit.kv_head);
+    segment.pages[segment.num_pages] = segment.pages[0];
     return segment;
 }
 

@@ -14,6 +14,11 @@ typedef struct {
     int32_t *queries;
 } Filling;
 
+// What a row has for one KV head.
+typedef struct {
+    float *queries, *key, *value;
+} Sources;
+
 size_t kv_page_bytes(int head_dim, int bits) { return page_bytes(head_dim, bits); }
 
 static void place_head(float *head, const Attention *job, int row, Norm norm) {
@@ -31,14 +36,14 @@ static void place_head(float *head, const Attention *job, int row, Norm norm) {
 }
 
 // Fills whole vectors of pairs, and gives the scale. That is NaN if a value is.
-static float round_head(int16_t *to, const float *head, int dim, float limit) {
+INLINE float round_head(int16_t *to, const float *head, int dim, float limit) {
     Floats peaks = splat(0), squares = splat(0);
     for (int i = 0; i < dim; i += LANES) {
         Floats x = load_some(head + i, dim - i);
         peaks = maximum(peaks, magnitude(x));
         squares = multiply_add(x, x, squares);
     }
-    float by_peak = largest(peaks) / limit, by_length = sqrtf(total(squares)) * (1.0f / LENGTH_LIMIT);
+    float by_peak = largest(peaks) * (1 / limit), by_length = sqrtf(total(squares)) * (1.0f / LENGTH_LIMIT);
     float scale = (by_peak > by_length ? by_peak : by_length) + 1e-20f, gain = 1 / scale;
     for (int i = 0; i < round_up(dim, 2 * LANES); i += LANES)
         store_shorts(to + i, to_nearest_ints(load_some(head + i, dim - i) * gain));
@@ -73,30 +78,42 @@ static Page *written_page(const Attention *job, int task) {
     return page_at(job, piece, piece->position / BLOCK, task % job->num_kv_heads);
 }
 
+INLINE void fetch(const void *from, size_t num_bytes) {
+    for (size_t i = 0; i < num_bytes; i += CACHE_LINE) prefetch((const uint8_t *)from + i);
+}
+
+INLINE Sources sources_of(const Attention *job, int row, int kv_head) {
+    int dim = job->head_dim;
+    float *heads = job->projected + (size_t)row * (job->num_heads + 2 * job->num_kv_heads) * dim;
+    float *key = heads + (job->num_heads + kv_head) * dim;
+    return (Sources){heads + kv_head * heads_per_kv_head(job) * dim, key, key + job->num_kv_heads * dim};
+}
+
 static void fill_page(const void *argument, int index, int next, int thread) {
     const Filling *filling = argument;
     const Attention *job = filling->attention;
     const Piece *piece = &job->pieces[index / job->num_kv_heads];
     int kv_head = index % job->num_kv_heads, dim = job->head_dim, sharing = heads_per_kv_head(job);
-    if (next >= 0) {
-        const uint8_t *coming = (uint8_t *)written_page(job, next);
-        for (int i = 0; i < page_bytes(dim, job->cache_bits); i += CACHE_LINE) prefetch(coming + i);
-    }
+    if (next >= 0) fetch(written_page(job, next), page_bytes(dim, job->cache_bits));
     Page *page = written_page(job, index);
     float gain = LOG2_E / sqrtf(dim);
     for (int i = 0; i < piece->num_rows; i++) {
         int row = piece->row + i, slot = (piece->position + i) % BLOCK;
-        float *heads = job->projected + (size_t)row * (job->num_heads + 2 * job->num_kv_heads) * dim;
-        for (int h = 0; h < sharing; h++) {
-            float *head = heads + (kv_head * sharing + h) * dim;
-            Query *query = query_at(job, filling->queries, kv_head, row, h);
-            place_head(head, job, row, job->query_norm);
-            query->scale = round_head((int16_t *)query->pairs, head, dim, INT16_MAX) * gain;
+        if (i + 2 < piece->num_rows) {
+            Sources coming = sources_of(job, row + 2, kv_head);
+            fetch(coming.queries, sharing * dim * sizeof(float));
+            fetch(coming.key, dim * sizeof(float));
+            fetch(coming.value, dim * sizeof(float));
         }
-        float *key = heads + (job->num_heads + kv_head) * dim, *value = key + job->num_kv_heads * dim;
-        place_head(key, job, row, job->key_norm);
-        if (job->cache_bits == 8) write_token(page, slot, key, value, dim, 8);
-        else write_token(page, slot, key, value, dim, 16);
+        Sources from = sources_of(job, row, kv_head);
+        for (int h = 0; h < sharing; h++) {
+            Query *query = query_at(job, filling->queries, kv_head, row, h);
+            place_head(from.queries + h * dim, job, row, job->query_norm);
+            query->scale = round_head((int16_t *)query->pairs, from.queries + h * dim, dim, INT16_MAX) * gain;
+        }
+        place_head(from.key, job, row, job->key_norm);
+        if (job->cache_bits == 8) write_token(page, slot, from.key, from.value, dim, 8);
+        else write_token(page, slot, from.key, from.value, dim, 16);
     }
 }
 

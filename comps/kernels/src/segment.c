@@ -4,6 +4,7 @@
 #include <math.h>
 
 #define MAX_HEIGHT 6
+#define FEW_QUERIES 24  // with more, arithmetic takes far longer than reading the pages
 #define STRIP (2 * LANES)
 #define WEIGHT_SUM_LIMIT (INT32_MAX / VALUE_LIMIT - 4 * SEGMENT)  // with room for the weights' rounding
 #define LEAST_EXPONENT -40                                        // keeps slow subnormal numbers away
@@ -39,7 +40,10 @@ INLINE void multiply_strip(const Product *job, int column, const int height, con
     for (int page = 0; page < job->num_pages; page++) {
         fetch_some(job->ahead);
         const uint8_t *pairs = job->pages[page]->integers + job->offset + column * pair_bytes;
+        ptrdiff_t to_next_page = (uint8_t *)job->pages[page + 1] - (uint8_t *)job->pages[page];
         for (const int32_t *end = factors + job->depth; factors < end; factors++, pairs += row_bytes) {
+            UNROLLED for (size_t i = 0; i < width * LANES * pair_bytes; i += CACHE_LINE)
+                __builtin_prefetch(pairs + to_next_page + i);
             Ints columns[2];
             UNROLLED for (int v = 0; v < width; v++)
                 columns[v] = (bits == 8 ? widen_bytes : load_ints)(pairs + v * LANES * pair_bytes);
@@ -188,7 +192,7 @@ static void summarize_some(float *summaries, Queries queries, int first, int hei
 void summarize(float *summaries, Queries queries, const Segment *segment, const Segment *coming, int dim, int bits) {
     int num_strips = divide_up(BLOCK, STRIP) + divide_up(dim, STRIP), size = page_bytes(dim, bits);
     int num_turns = divide_up(queries.count, MAX_HEIGHT) * segment->num_pages * num_strips;
-    Lookahead ahead = {coming, 0, size, divide_up(size, num_turns)};
+    Lookahead ahead = {coming, 0, queries.count <= FEW_QUERIES ? size : 0, divide_up(size, num_turns)};
     for (int first = 0, height; first < queries.count; first += height) {
         height = even_part(queries.count - first, MAX_HEIGHT);
         summarize_some(summaries + first * summary_floats(dim), queries, first, height, segment, dim, bits, &ahead);

@@ -8,7 +8,7 @@
 #define SEGMENT (SEGMENT_BLOCKS * BLOCK)
 
 typedef struct {
-    const Page *pages[SEGMENT_BLOCKS];
+    const Page *pages[SEGMENT_BLOCKS + 1];  // after the last comes the first again
     int num_pages;
 } Segment;
 
@@ -24,7 +24,7 @@ INLINE int top_at(int head_dim) { return round_up(head_dim, LANES); }
 INLINE int sum_at(int head_dim) { return top_at(head_dim) + 1; }
 INLINE int summary_floats(int head_dim) { return top_at(head_dim) + LANES; }
 
-// A query's summary does not depend on the others. The `coming` segment is fetched from memory meanwhile.
+// A query's summary does not depend on the others. The `coming` segment may be fetched meanwhile.
 void summarize(float *summaries, Queries queries, const Segment *segment, const Segment *coming, int dim, int bits);
 
 // Makes each summary that of its own segments and the `later` one's.
