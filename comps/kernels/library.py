@@ -14,7 +14,7 @@ from . import REBUILD, instruction_set, library_path, unavailable
 from .api import SOURCES, Pointer, constants, ffi
 from .memory import empty_rows, reserve
 
-_FORMATS = {
+FORMATS = {
     np.dtype(np.float32): constants.FLOAT32,
     np.dtype(np.float16): constants.FLOAT16,
     BFLOAT16: constants.BFLOAT16,
@@ -59,16 +59,26 @@ class Kernels:
             address += size
         return sum(sizes)
 
-    def pack(self, matrix: Pointer, first_row: int, weights: Array, biases: Array | None = None) -> None:
-        """Rounds [rows, inputs] weights into a placed matrix. A gated one has all its gates' rows first."""
+    def pack(
+        self, matrix: Pointer, first_row: int, weights: Array, biases: Array | None = None, scales: Array | None = None
+    ) -> None:
+        """Puts [rows, inputs] weights into a placed matrix. A gated one has all its gates' rows first.
+
+        A row's scale multiplies its results, bias included.
+        """
         count, width = weights.shape
         fits = width == matrix.num_inputs and 0 <= first_row <= matrix.num_outputs * (1 + matrix.gated) - count
-        if not matrix.data or not fits or (biases is not None and biases.shape != (count,)):
+        if not matrix.data or not fits or any(v is not None and v.shape != (count,) for v in (biases, scales)):
             raise ValueError(f"the matrix has no place for weights of shape {weights.shape} at row {first_row}")
-        weights = np.ascontiguousarray(weights, weights.dtype if weights.dtype in _FORMATS else np.float32)
+        dtype = weights.dtype if weights.dtype in FORMATS and matrix.bits != 32 else np.dtype(np.float32)
+        if matrix.bits == 16 and (dtype.itemsize != 2 or FORMATS[dtype] != matrix.format):
+            raise ValueError(f"the matrix cannot hold {weights.dtype} weights as they are")
+        weights = np.ascontiguousarray(weights, dtype)
         biases = np.zeros(count, np.float32) if biases is None else np.ascontiguousarray(biases, np.float32)
-        data, kind = ffi.from_buffer(weights.view(np.uint8)), _FORMATS[weights.dtype]  # bfloat16 gives no buffer
-        self.library.matrix_pack(self.pool, matrix, first_row, count, data, kind, ffi.from_buffer("float[]", biases))
+        scales = np.ones(count, np.float32) if scales is None else np.ascontiguousarray(scales, np.float32)
+        data = ffi.from_buffer(weights.view(np.uint8))  # bfloat16 gives no buffer
+        vectors = [ffi.from_buffer("float[]", vector) for vector in (biases, scales)]
+        self.library.matrix_pack(self.pool, matrix, first_row, count, data, FORMATS[dtype], *vectors)
 
     def linear(
         self, rows: Array, matrix: Pointer, epilogue: int = constants.STORE, second: Pointer = ffi.NULL

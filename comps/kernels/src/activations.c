@@ -1,20 +1,19 @@
 #include "activations.h"
 
 #include <math.h>
-
-#include "matrix.h"
+#include <string.h>
 
 #define ROWS_PER_TASK 4
 #define BATCH 16
 
 typedef struct {
-    Rounded *to;
+    uint8_t *to;
+    const Matrix *matrix;
     const float *from;
-    const int32_t *picks;
-    int num_rows, width;
+    int num_rows;
     Norm norm;
     float epsilon;
-} Rounding;
+} Preparing;
 
 typedef struct {
     float mean, gain;
@@ -44,76 +43,100 @@ void normalize(float *to, const float *from, int width, Norm norm, float epsilon
     for (int i = 0; i < width; i += LANES) store_some(to + i, normalized(from, i, width, norm, of_row), width - i);
 }
 
-// Two short loops, since a processor overlaps more of their turns than it would of one long chain of steps.
-static void round_groups(Rounded *to, size_t stride, Floats rotated[][GROUP_VECTORS], int count) {
+static void store_bytes(RowBytes *to, const Floats x[GROUP_VECTORS], float gain, Arithmetic arithmetic) {
+    Ints sums = splat_int(0);
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 4) {
+        Ints bytes = to_nearest_bytes((Floats[]){x[v] * gain, x[v + 1] * gain, x[v + 2] * gain, x[v + 3] * gain});
+        store_ints(to->values + v * LANES, bytes);
+        sums = dot(sums, splat_int(0x01010101), bytes);
+#if SHORT_SUMS
+        HalfWords offsets = -(HalfWords)dot_short(splat_int(0), splat_int(WEIGHT_ZERO * 0x01010101u), bytes);
+        UNROLLED for (int i = 1; i < SPAN; i *= 2) offsets += (HalfWords)swap_lanes((Floats)offsets, i);
+        UNROLLED for (int i = 0; i < LANES; i += SPAN) to->offsets[(v * LANES / 4 + i) / SPAN] = ((Words)offsets)[i];
+#endif
+    }
+    if (!SHORT_SUMS || arithmetic == NIBBLES) to->offsets[0] = -WEIGHT_ZERO * total_of_ints(sums);
+}
+
+// The nearest bfloat16, or of two the even one, in the low half of each word.
+INLINE Ints to_bfloat16(Floats x) { return (Ints)(((Words)x + 0x7fff + ((Words)x >> 16 & 1)) >> 16); }
+
+// Short loops, since a processor overlaps more of their turns than it would of one long chain of steps.
+static void store_groups(uint8_t *to, size_t stride, Floats groups[][GROUP_VECTORS], int count, Arithmetic arithmetic) {
     float gains[BATCH];
-    for (int i = 0; i < count; i++) {
-        float peak = largest_magnitude(rotated[i]) + 1e-20f;
-        gains[i] = ACTIVATION_LIMIT / peak;
-        to[i * stride].scale = peak * (1.0f / ACTIVATION_LIMIT);
-    }
-    for (int i = 0; i < count; i++, to += stride) {
-        Ints sums = splat_int(0);
-        UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 4) {
-            const Floats *x = rotated[i] + v, gain = splat(gains[i]);
-            Ints bytes = to_nearest_bytes((Floats[]){x[0] * gain, x[1] * gain, x[2] * gain, x[3] * gain});
-            store_ints(to->values + v * LANES, bytes);
-            sums = dot(sums, splat_int(0x01010101), bytes);
+    if (arithmetic == FLOATS) {
+        for (int i = 0; i < count; i++) memcpy(to + i * stride, groups[i], sizeof *groups);
+    } else if (arithmetic <= BYTES) {
+        for (int i = 0; i < count; i++) rotate(groups[i], groups[i]);
+        for (int i = 0; i < count; i++) {
+            float peak = largest_magnitude(groups[i]) + 1e-18f, length = arithmetic == BYTES ? span_length(groups[i]) : 0;
+            float level = top_level(peak, ACTIVATION_LIMIT, length, ROW_SPAN_LENGTH);
+            gains[i] = level / peak;
+            ((RowBytes *)(to + i * stride))->scale = peak / level;
         }
-        to->offset = -WEIGHT_ZERO * total_of_ints(sums);
+        for (int i = 0; i < count; i++) store_bytes((RowBytes *)(to + i * stride), groups[i], gains[i], arithmetic);
+    } else {
+        for (int i = 0; i < count; i++) gains[i] = ROW_PAIRS_LENGTH / (length_of(groups[i]) + 1e-18f);
+        for (int i = 0; i < count; i++) {
+            RowPairs *row = (RowPairs *)(to + i * stride);
+            row->scale = 1 / gains[i];
+            UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 2) {
+                Floats first = groups[i][v], second = groups[i][v + 1];
+                store_ints(row->pairs + v / 2 * LANES, arithmetic == PAIRS
+                                                           ? pair_up(first, second, splat(gains[i]))
+                                                           : join_halves(to_bfloat16(first), to_bfloat16(second)));
+            }
+        }
     }
 }
 
-void round_group(Rounded *to, const float *from, size_t stride, int num_rows, int num_columns) {
+void prepare_group(void *to, const Matrix *matrix, int group, const float *from, int num_rows) {
+    size_t size = prepared_group_bytes(arithmetic_of(matrix));
     for (int row = 0; row < num_rows; row += BATCH) {
-        Floats rotated[BATCH][GROUP_VECTORS];
+        Floats groups[BATCH][GROUP_VECTORS];
         int count = smaller(num_rows - row, BATCH);
-        for (int i = 0; i < count; i++) load_rotated(rotated[i], from + (row + i) * stride, num_columns);
-        round_groups(to + row, 1, rotated, count);
+        for (int i = 0; i < count; i++) load_group(groups[i], from + (row + i) * GROUP, matrix->num_inputs - group * GROUP);
+        store_groups((uint8_t *)to + (group * num_rows + row) * size, size, groups, count, arithmetic_of(matrix));
     }
 }
 
-INLINE const float *row_at(const Rounding *job, int row) {
-    return job->from + (size_t)(job->picks ? job->picks[row] : row) * job->width;
-}
-
-INLINE void load_group(Floats to[GROUP_VECTORS], const Rounding *job, const float *row, int column, Moments of_row) {
-    if (!job->norm.weight) {
-        load_rotated(to, row + column, job->width - column);
-        return;
-    }
-    Floats x[GROUP_VECTORS];
-    UNROLLED for (int i = 0; i < GROUP_VECTORS; i++)
-        x[i] = normalized(row, column + i * LANES, job->width, job->norm, of_row);
-    rotate(to, x);
-}
-
-static void fetch_row(const Rounding *job, int row) {
+static void fetch_row(const Preparing *job, int row) {
     if (row < 0 || row >= job->num_rows) return;
-    const float *from = row_at(job, row);
-    for (int i = 0; i < job->width; i += CACHE_LINE / sizeof *from) prefetch(from + i);
+    size_t width = job->matrix->num_inputs;
+    for (size_t i = 0; i < width; i += CACHE_LINE / sizeof(float)) prefetch(job->from + row * width + i);
 }
 
-static void round_some_rows(const void *argument, int index, int next, int thread) {
-    const Rounding *job = argument;
-    int first = index * ROWS_PER_TASK, num_groups = divide_up(job->width, GROUP);
+static void prepare_row(const Preparing *job, int row) {
+    int width = job->matrix->num_inputs;
+    size_t size = prepared_group_bytes(arithmetic_of(job->matrix)), stride = job->num_rows * size;
+    const float *from = job->from + (size_t)row * width;
+    Moments of_row = job->norm.weight ? moments(from, width, job->norm, job->epsilon) : (Moments){0, 1};
+    for (int group = 0; group < num_groups(job->matrix); group += BATCH) {
+        Floats groups[BATCH][GROUP_VECTORS];
+        int count = smaller(num_groups(job->matrix) - group, BATCH);
+        for (int i = 0, column = group * GROUP; i < count; i++, column += GROUP) {
+            if (!job->norm.weight) load_group(groups[i], from + column, width - column);
+            else UNROLLED for (int v = 0; v < GROUP_VECTORS; v++)
+                groups[i][v] = normalized(from, column + v * LANES, width, job->norm, of_row);
+        }
+        store_groups(job->to + group * stride + row * size, stride, groups, count, arithmetic_of(job->matrix));
+    }
+}
+
+static void prepare_some_rows(const void *argument, int index, int next, int thread) {
+    const Preparing *job = argument;
+    int first = index * ROWS_PER_TASK;
     for (int row = first; row < smaller(first + ROWS_PER_TASK, job->num_rows); row++) {
         fetch_row(job, row + 1 < first + ROWS_PER_TASK ? row + 1 : next * ROWS_PER_TASK);
-        const float *from = row_at(job, row);
-        Moments of_row = job->norm.weight ? moments(from, job->width, job->norm, job->epsilon) : (Moments){0, 1};
-        for (int group = 0; group < num_groups; group += BATCH) {
-            Floats rotated[BATCH][GROUP_VECTORS];
-            int count = smaller(num_groups - group, BATCH);
-            for (int i = 0; i < count; i++) load_group(rotated[i], job, from, (group + i) * GROUP, of_row);
-            round_groups(job->to + group * job->num_rows + row, job->num_rows, rotated, count);
-        }
+        prepare_row(job, row);
     }
 }
 
-size_t prepared_row_bytes(const Matrix *matrix) { return num_groups(matrix) * sizeof(Rounded); }
+size_t prepared_row_bytes(const Matrix *matrix) {
+    return num_groups(matrix) * prepared_group_bytes(arithmetic_of(matrix));
+}
 
-void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, const int32_t *picks, int num_rows,
-                  Norm norm, float epsilon) {
-    Rounding job = {to, from, picks, num_rows, matrix->num_inputs, norm, epsilon};
-    pool_run(pool, round_some_rows, &job, divide_up(num_rows, ROWS_PER_TASK));
+void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, int num_rows, Norm norm, float epsilon) {
+    Preparing job = {to, matrix, from, num_rows, norm, epsilon};
+    pool_run(pool, prepare_some_rows, &job, divide_up(num_rows, ROWS_PER_TASK));
 }

@@ -1,25 +1,33 @@
-// Rows of activations, rounded for a product with a packed matrix.
+// Rows of activations, prepared for a product with a packed matrix. They are laid out as [groups][rows].
 #pragma once
 
-#include "pool.h"
-#include "rotation.h"
+#include "matrix.h"
 
-// The most rows that go through a matrix together: enough to hide the reading of weights, few enough to stay in L2.
+// The most rows that go through a matrix together: enough to hide the reading of weights, few enough to stay in a cache.
 #define MAX_ROWS 192
 
-// One group of one row. Rounded rows are laid out as [groups][rows].
+// One group of one row is one of these two, or for FLOATS its plain values.
 typedef struct {
     int8_t values[GROUP];
     float scale;
-    int32_t offset;  // takes away what WEIGHT_ZERO adds to a product with these values
-} Rounded;
+    // They take away what WEIGHT_ZERO adds to a product with the values: two of 16 bits for each span, or else one.
+    int32_t offsets[SHORT_SUMS ? GROUP / 4 / SPAN : 1];
+} RowBytes;
+
+typedef struct {
+    uint32_t pairs[GROUP / 2];
+    float scale;  // for int16
+} RowPairs;
+
+INLINE size_t prepared_group_bytes(Arithmetic arithmetic) {
+    return arithmetic <= BYTES ? sizeof(RowBytes) : arithmetic == FLOATS ? GROUP * sizeof(float) : sizeof(RowPairs);
+}
 
 // `to` may be `from`.
 void normalize(float *to, const float *from, int width, Norm norm, float epsilon);
 
-// Rounds one group of each row, of which the first `num_columns` columns exist.
-void round_group(Rounded *to, const float *from, size_t stride, int num_rows, int num_columns);
+// Prepares [num_rows][GROUP] values as that group of the matrix's inputs, among the rows that start at `to`.
+void prepare_group(void *to, const Matrix *matrix, int group, const float *from, int num_rows);
 
-// Row i is row picks[i] of `from`, or without `picks` row i. A norm that has weights is applied first.
-void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, const int32_t *picks, int num_rows,
-                  Norm norm, float epsilon);
+// Prepares [num_rows][num_inputs] values. A norm that has weights is applied first.
+void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, int num_rows, Norm norm, float epsilon);

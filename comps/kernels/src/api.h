@@ -17,9 +17,9 @@ typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
 // matrix.h describes the layout of its data.
 typedef struct {
     uint8_t *data;  // zeros before it is packed
-    int32_t num_outputs, num_inputs, bits;  // the last is 4, 8 or 16
+    int32_t num_outputs, num_inputs, bits;  // the last is 4, 8, 16 or 32
     int32_t gated;  // if so, each output has two rows: its gate in a panel's first half, and its value in the second
-    Format format;  // at 16 bits, FLOAT16 or BFLOAT16. Weights that come in this format are not rounded
+    Format format;  // from 16 bits on, that of the weights, which are held as they come
 } Matrix;
 
 size_t matrix_bytes(const Matrix *matrix);
@@ -27,10 +27,10 @@ size_t matrix_bytes(const Matrix *matrix);
 // The scratch memory that one row takes once it is prepared for a product with this matrix.
 size_t prepared_row_bytes(const Matrix *matrix);
 
-// Packs [count][num_inputs] weights and their biases, if any, as the rows from `first` on. In a gated matrix all the
-// gates' rows come first.
+// Packs [count][num_inputs] weights and their biases as the rows from `first` on. Each row's results, bias included,
+// will be multiplied by its scale. In a gated matrix all the gates' rows come first.
 void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,
-                 const float *biases);
+                 const float *biases, const float *scales);
 
 // What becomes of a result. An activation of a gated matrix applies to the gate, which then multiplies the value.
 typedef enum { STORE, ADD, SILU, GELU, GELU_TANH } Epilogue;

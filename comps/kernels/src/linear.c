@@ -11,7 +11,7 @@ int linear(Pool *pool, float *to, const float *from, int num_rows, const Matrix 
     size_t num_inputs = matrix->num_inputs, num_outputs = (second ? second : matrix)->num_outputs;
     for (int row = 0, count; row < num_rows; row += count) {
         count = even_part(num_rows - row, MAX_ROWS);
-        prepare_rows(pool, rows, matrix, from + row * num_inputs, NULL, count, (Norm){0}, 0);
+        prepare_rows(pool, rows, matrix, from + row * num_inputs, count, (Norm){0}, 0);
         if (second) {
             multiply_and_prepare(pool, inner, rows, count, matrix, activation, second);
             multiply(pool, to + row * num_outputs, inner, count, second, STORE, matrix);

@@ -1,6 +1,7 @@
-// Rounds weights and lays them out as matrix.h describes.
+// Lays weights out as matrix.h describes, and below 16 bits rounds them.
 #include "matrix.h"
 
+#include <math.h>
 #include <string.h>
 
 #define ROWS_PER_TASK PANEL
@@ -10,14 +11,14 @@ typedef struct {
     int first, count;
     const void *weights;
     Format format;
-    const float *biases;
+    const float *biases, *scales;
 } Packing;
 
 static void read_group(Floats x[GROUP_VECTORS], const Packing *job, int row, int group) {
     int width = job->matrix->num_inputs, count = smaller(width - group * GROUP, GROUP);
     size_t start = (size_t)row * width + group * GROUP;
     if (job->format == FLOAT32) {
-        load_rotated(x, (const float *)job->weights + start, count);
+        load_group(x, (const float *)job->weights + start, count);
         return;
     }
     const uint16_t *narrow = (const uint16_t *)job->weights + start;
@@ -30,7 +31,6 @@ static void read_group(Floats x[GROUP_VECTORS], const Packing *job, int row, int
         for (int i = 0; i < GROUP; i++) wide[i] = (uint32_t)narrow[i] << 16;
         memcpy(x, wide, sizeof wide);
     }
-    rotate(x, x);
 }
 
 static void store_group(uint32_t quads[GROUP / 4], const Floats x[GROUP_VECTORS]) {
@@ -83,26 +83,70 @@ static void pack_nibbles(uint32_t *word, size_t stride, const Floats x[GROUP_VEC
     memcpy(word + FACTOR_PLANE * stride, &factor, sizeof factor);
 }
 
+// The row's first word is at `word`. These three return its scale. Where integers would hide a weight that is not
+// finite, that is NaN.
+static float pack_rounded(uint32_t *word, const Packing *job, int row) {
+    const Matrix *matrix = job->matrix;
+    Floats x[GROUP_VECTORS];
+    float peak = 1e-30f, length = 0, poison = 0;
+    for (int group = 0; group < num_groups(matrix); group++) {
+        read_group(x, job, row, group);
+        rotate(x, x);
+        peak = fmaxf(peak, largest_magnitude(x));
+        if (matrix->bits == 8) length = fmaxf(length, span_length(x));
+        poison += x[0][0] * 0;  // after the rotation it depends on the whole group
+    }
+    float level = top_level(peak, 127, length, WEIGHT_SPAN_LENGTH);
+    for (int group = 0; group < num_groups(matrix); group++, word += PANEL) {
+        read_group(x, job, row, group);
+        rotate(x, x);
+        for (int i = 0; i < GROUP_VECTORS; i++) x[i] *= level / peak;
+        (matrix->bits == 8 ? pack_bytes : pack_nibbles)(word, plane_bytes(matrix) / sizeof *word, x);
+    }
+    return peak / level + poison;
+}
+
+static float pack_halves(uint32_t *word, float *gain, int lane, const Packing *job, int row) {
+    const Matrix *matrix = job->matrix;
+    const uint16_t *from = (const uint16_t *)job->weights + (size_t)row * matrix->num_inputs;
+    uint16_t *to = (uint16_t *)word - (matrix->format == FLOAT16 ? lane : 0);
+    size_t plane = plane_bytes(matrix) / sizeof *to, second = matrix->format == FLOAT16 ? LANES : 1;
+    float extent = 1e-30f, poison = 0;
+    for (int group = 0; group < num_groups(matrix); group++, from += GROUP, to += part_bytes(matrix) / sizeof *to) {
+        Floats x[GROUP_VECTORS];
+        read_group(x, job, row, group);
+        extent = fmaxf(extent, fmaxf(length_of(x), largest_magnitude(x) * (WEIGHT_PAIRS_LENGTH / 32768)));
+        poison += length_of(x) * 0;
+        for (unsigned column = 0, count = smaller(matrix->num_inputs - group * GROUP, GROUP); column < count; column++) {
+            unsigned strip = column / (2 * LANES) * LANES + column % LANES;
+            to[strip / 2 * plane + strip % 2 * 2 * PANEL + column / LANES % 2 * second] = from[column];
+        }
+    }
+    int exponent;
+    frexpf(extent, &exponent);
+    *gain = ldexpf(WEIGHT_PAIRS_LENGTH, -exponent);
+    return (arithmetic_of(matrix) == PAIRS ? 1 / *gain : 1) + poison;
+}
+
+static float pack_floats(uint32_t *word, const Packing *job, int row) {
+    const Matrix *matrix = job->matrix;
+    const uint32_t *from = (const uint32_t *)job->weights + (size_t)row * matrix->num_inputs;
+    size_t plane = plane_bytes(matrix) / sizeof *word;
+    for (int i = 0; i < matrix->num_inputs; i++) word[i % GROUP / 4 * plane + (i / GROUP * 4 + i % 4) * PANEL] = from[i];
+    return 1;
+}
+
 static void pack_row(const Packing *job, int row) {
     const Matrix *matrix = job->matrix;
     int output = (job->first + row) % matrix->num_outputs, half = (job->first + row) / matrix->num_outputs;
     int panel = output / panel_outputs(matrix), slot = output % panel_outputs(matrix) + half * LANES;
     PanelHead *head = head_at(matrix, panel);
-    Floats x[GROUP_VECTORS];
-    float peak = 1e-30f, poison = 0;  // the latter becomes NaN if a weight is not finite, and so do the row's results
-    for (int group = 0; group < num_groups(matrix); group++) {
-        read_group(x, job, row, group);
-        if (largest_magnitude(x) > peak) peak = largest_magnitude(x);
-        poison += x[0][0] * 0;  // after the rotation it depends on the whole group
-    }
-    head->scales[slot] = peak / 127 + poison;
-    head->biases[slot] = job->biases ? job->biases[row] : 0;
-    for (int group = 0; group < num_groups(matrix); group++) {
-        read_group(x, job, row, group);
-        for (int i = 0; i < GROUP_VECTORS; i++) x[i] *= 127 / peak;
-        uint32_t *word = (uint32_t *)cells_at(matrix, panel) + group * PANEL + slot;
-        (matrix->bits == 8 ? pack_bytes : pack_nibbles)(word, plane_bytes(matrix) / sizeof *word, x);
-    }
+    uint32_t *word = (uint32_t *)cells_at(matrix, panel) + slot;
+    float scale = matrix->bits == 32   ? pack_floats(word, job, row)
+                  : matrix->bits == 16 ? pack_halves(word, head->gains + slot, slot % LANES, job, row)
+                                       : pack_rounded(word, job, row);
+    head->scales[slot] = scale * job->scales[row];
+    head->biases[slot] = job->biases[row] * job->scales[row];
 }
 
 static void pack_rows(const void *argument, int index, int next, int thread) {
@@ -116,8 +160,8 @@ size_t matrix_bytes(const Matrix *matrix) {
 }
 
 void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,
-                 const float *biases) {
-    Packing job = {matrix, first, count, weights, format, biases};
+                 const float *biases, const float *scales) {
+    Packing job = {matrix, first, count, weights, format, biases, scales};
     pool_run(pool, pack_rows, &job, divide_up(count, ROWS_PER_TASK));
     pool_rest(pool);
 }

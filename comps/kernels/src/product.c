@@ -1,16 +1,15 @@
-// A panel is multiplied by all rows, a tile of rows at a time. Every result comes from the same operations in the
-// same order, whatever tile it is in.
+// A panel is taken a block at a time, and each block is multiplied by all rows, a tile of rows at a time.
 #include "product.h"
 
-#include <string.h>
+#include "dots.h"
 
-#define TILE_ROWS (LANES == 16 ? 6 : 4)  // as many as the registers hold
+#define BLOCK_BYTES 16384  // they stay in L1 while the rows pass
 
 typedef struct {
     const Pool *pool;
-    void *to;  // floats, or rounded rows
+    void *to;  // floats, or prepared rows
     int panels_per_task;
-    const Rounded *rows;
+    const uint8_t *rows;
     int num_rows;
     const Matrix *matrix;
     Epilogue epilogue;
@@ -18,70 +17,9 @@ typedef struct {
 } Product;
 
 typedef struct {
-    const uint8_t *cells;
-    const PanelHead *head;
-    size_t plane_bytes;
-    int num_planes;
+    const Matrix *matrix;  // NULL for none
+    int index;
 } Panel;
-
-typedef struct {
-    Panel panel;
-    Panel coming;  // some planes of the next panel; each tile fetches its share, so that reading and arithmetic overlap
-    const Rounded *rows;
-    int num_groups, group_stride;
-} Tile;
-
-INLINE void multiply_tile(Floats results[][2], const Tile *tile, const int height, const int bits) {
-    Floats totals[TILE_ROWS][2];
-    UNROLLED for (int r = 0; r < height; r++) totals[r][0] = totals[r][1] = splat(0);
-    const Rounded *rows = tile->rows;
-    for (int group = 0; group < tile->num_groups; group++, rows += tile->group_stride) {
-        for (int plane = 0; plane < tile->coming.num_planes; plane++) {
-            const uint8_t *cell = tile->coming.cells + plane * tile->coming.plane_bytes + group * CELL_BYTES;
-            UNROLLED for (int line = 0; line < CELL_BYTES; line += CACHE_LINE) prefetch(cell + line);
-        }
-        Ints sums[TILE_ROWS][2];
-        UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = splat_int(rows[r].offset);
-        const uint8_t *cell = tile->panel.cells + group * CELL_BYTES;
-        UNROLLED for (int quad = 0; quad < GROUP / 4; quad++) {
-            Ints first = load_ints(cell), second = load_ints(cell + sizeof first);
-            if (bits == 4) {
-                first = look_up_nibbles(repeat_table(LEVELS), first, quad % 2);
-                second = look_up_nibbles(repeat_table(LEVELS), second, quad % 2);
-            }
-            if (bits == 8 || quad % 2) cell += tile->panel.plane_bytes;
-            UNROLLED for (int r = 0; r < height; r++) {
-                int32_t values;
-                memcpy(&values, rows[r].values + 4 * quad, 4);
-                sums[r][0] = dot(sums[r][0], first, splat_int(values));
-                sums[r][1] = dot(sums[r][1], second, splat_int(values));
-            }
-        }
-        UNROLLED for (int r = 0; r < height; r++) {
-            UNROLLED for (int half = 0; half < 2; half++) {
-                Floats scale = splat(rows[r].scale);
-                if (bits == 4) scale *= load((const float *)cell + half * LANES);
-                totals[r][half] = multiply_add(to_floats(sums[r][half]), scale, totals[r][half]);
-            }
-        }
-    }
-    const PanelHead *head = tile->panel.head;
-    UNROLLED for (int half = 0; half < 2; half++) {
-        Floats scales = load(head->scales + half * LANES), biases = load(head->biases + half * LANES);
-        UNROLLED for (int r = 0; r < height; r++) results[r][half] = multiply_add(totals[r][half], scales, biases);
-    }
-}
-
-// Makes the height and the bits constants, so that each case keeps its sums in registers.
-static __attribute__((noinline)) void multiply_any_tile(Floats results[][2], const Tile *tile, int height, int bits) {
-#define CASE(HEIGHT)                                            \
-    if (HEIGHT <= TILE_ROWS && height == HEIGHT) {              \
-        if (bits == 8) multiply_tile(results, tile, HEIGHT, 8); \
-        else multiply_tile(results, tile, HEIGHT, 4);           \
-    }
-    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6)
-#undef CASE
-}
 
 // The normal distribution's integral up to x, by formula 26.2.17 of Abramowitz and Stegun.
 INLINE Floats normal_integral(Floats x) {
@@ -99,53 +37,81 @@ INLINE Floats activate(Floats x, Epilogue epilogue) {
 }
 
 // `count` outputs are left in each row.
-INLINE void store_tile(float *to, size_t stride, int count, Floats results[][2], int height, int gated,
-                       Epilogue epilogue) {
+INLINE void store_tile(float *to, size_t stride, int count, Floats totals[][2], int height, const PanelHead *head,
+                       int gated, Epilogue epilogue) {
     for (int r = 0; r < height; r++, to += stride) {
+        Floats x[2];
+        UNROLLED for (int half = 0; half < 2; half++)
+            x[half] = multiply_add(totals[r][half], load(head->scales + half * LANES), load(head->biases + half * LANES));
         if (gated) {
-            store_some(to, activate(results[r][0], epilogue) * results[r][1], count);
+            store_some(to, activate(x[0], epilogue) * x[1], count);
             continue;
         }
         UNROLLED for (int half = 0; half < 2; half++) {
-            Floats x = results[r][half];
-            if (epilogue == ADD) x += load_some(to + half * LANES, count - half * LANES);
-            else if (epilogue != STORE) x = activate(x, epilogue);
-            store_some(to + half * LANES, x, count - half * LANES);
+            if (epilogue == ADD) x[half] += load_some(to + half * LANES, count - half * LANES);
+            else if (epilogue != STORE) x[half] = activate(x[half], epilogue);
+            store_some(to + half * LANES, x[half], count - half * LANES);
         }
     }
 }
 
-static Panel panel_at(const Matrix *matrix, int index) {
-    return (Panel){cells_at(matrix, index), head_at(matrix, index), plane_bytes(matrix), num_planes(matrix)};
+// The common cases are spelled out so that the compiler drops their branches.
+static void store_any_tile(float *to, size_t stride, Floats totals[][2], int height, const Product *job, int index) {
+    const PanelHead *head = head_at(job->matrix, index);
+    int count = job->matrix->num_outputs - index * panel_outputs(job->matrix), gated = job->matrix->gated;
+    if (count < PANEL) store_tile(to, stride, count, totals, height, head, gated, job->epilogue);
+    else if (job->epilogue == STORE) store_tile(to, stride, PANEL, totals, height, head, 0, STORE);
+    else if (job->epilogue == ADD) store_tile(to, stride, PANEL, totals, height, head, 0, ADD);
+    else store_tile(to, stride, PANEL, totals, height, head, gated, job->epilogue);
 }
 
-// The panel that a thread will probably read after the last of a task, or one without planes.
+static Block block_at(Panel panel, int group) {
+    const Matrix *matrix = panel.matrix;
+    if (!matrix) return (Block){0};
+    int count = even_part(num_groups(matrix) - group, BLOCK_BYTES / (NUM_PLANES * part_bytes(matrix)));
+    const uint8_t *cells = cells_at(matrix, panel.index) + group * part_bytes(matrix);
+    return (Block){cells, plane_bytes(matrix), num_planes(matrix), part_bytes(matrix), count};
+}
+
+// The panel that a thread will probably read after the last of a task.
 static Panel panel_after(const Product *job, int next_task, int thread) {
-    if (next_task >= 0) return panel_at(job->matrix, next_task * job->panels_per_task);
+    if (next_task >= 0) return (Panel){job->matrix, next_task * job->panels_per_task};
     if (!job->following) return (Panel){0};
-    return panel_at(job->following, pool_share_start(job->pool, thread, num_panels(job->following)));
+    return (Panel){job->following, pool_share_start(job->pool, thread, num_panels(job->following))};
 }
 
-static void multiply_panel(float *to, size_t stride, const Product *job, int index, Panel coming) {
+static void multiply_panel(float *to, size_t stride, const Product *job, int index, Panel next) {
     const Matrix *matrix = job->matrix;
-    Tile tile = {panel_at(matrix, index), coming, job->rows, num_groups(matrix), job->num_rows};
-    for (size_t i = 0; coming.head && i < sizeof *coming.head; i += CACHE_LINE) prefetch((char *)coming.head + i);
-    int planes_per_tile = divide_up(coming.num_planes, divide_up(job->num_rows, TILE_ROWS));
-    int count = matrix->num_outputs - index * panel_outputs(matrix), gated = matrix->gated;
-    for (int left = job->num_rows, height; left; left -= height, tile.rows += height, to += height * stride) {
-        height = left >= 2 * TILE_ROWS ? TILE_ROWS : even_part(left, TILE_ROWS);
-        if (job->panels_per_task == 1)
-            for (int r = 0; r < height; r++) prefetch(to + r * stride), prefetch(to + r * stride + LANES);
-        tile.coming.num_planes = smaller(planes_per_tile, coming.num_planes);
-        Floats results[TILE_ROWS][2];
-        multiply_any_tile(results, &tile, height, matrix->bits);
-        coming.num_planes -= tile.coming.num_planes;
-        if (coming.num_planes) tile.coming.cells += planes_per_tile * coming.plane_bytes;
-        // The common cases are spelled out so that the compiler drops their branches.
-        if (count < PANEL) store_tile(to, stride, count, results, height, gated, job->epilogue);
-        else if (job->epilogue == STORE) store_tile(to, stride, PANEL, results, height, 0, STORE);
-        else if (job->epilogue == ADD) store_tile(to, stride, PANEL, results, height, 0, ADD);
-        else store_tile(to, stride, PANEL, results, height, gated, job->epilogue);
+    Arithmetic arithmetic = arithmetic_of(matrix);
+    Source first_source = arithmetic != PAIRS ? PACKED : matrix->format == BFLOAT16 ? FROM_BFLOAT16 : FROM_FLOAT16;
+    Source later_source = arithmetic != PAIRS ? PACKED : TURNED;
+    int num_rows = job->num_rows, tallest = tallest_tile(arithmetic, later_source);
+    int first_height = smaller(even_part(num_rows, tallest), tallest_tile(arithmetic, first_source));
+    int num_tiles = 1 + divide_up(num_rows - first_height, tallest);
+    size_t row_bytes = prepared_group_bytes(arithmetic);
+    _Alignas(CACHE_LINE) Floats totals[MAX_ROWS][2];
+    _Alignas(CACHE_LINE) Ints pairs[BLOCK_BYTES / sizeof(Ints)];
+    memset(totals, 0, num_rows * sizeof *totals);
+    for (size_t i = 0; next.matrix && i < sizeof(PanelHead); i += CACHE_LINE)
+        prefetch((uint8_t *)head_at(next.matrix, next.index) + i);
+    Tile tile = {.group_stride = num_rows * row_bytes, .gains = head_at(matrix, index)->gains, .pairs = pairs};
+    Block coming = block_at((Panel){matrix, index}, 0);
+    for (int group = 0, is_last = 0; !is_last; group += tile.block.num_groups) {
+        tile.block = coming;
+        is_last = group + tile.block.num_groups == num_groups(matrix);
+        coming = is_last ? block_at(next, 0) : block_at((Panel){matrix, index}, group + tile.block.num_groups);
+        tile.coming = coming;
+        int planes_left = coming.num_planes, share = divide_up(planes_left, num_tiles);
+        for (int row = 0, height = first_height; row < num_rows; row += height) {
+            if (row) height = num_rows - row >= 2 * tallest ? tallest : even_part(num_rows - row, tallest);
+            if (is_last && job->panels_per_task == 1)
+                for (int r = row; r < row + height; r++) prefetch(to + r * stride), prefetch(to + r * stride + LANES);
+            tile.rows = job->rows + group * tile.group_stride + row * row_bytes;
+            tile.coming.num_planes = smaller(share, planes_left);
+            multiply_any_tile(totals + row, &tile, height, arithmetic, row ? later_source : first_source);
+            if (planes_left -= tile.coming.num_planes) tile.coming.cells += share * coming.plane_bytes;
+            if (is_last) store_any_tile(to + row * stride, stride, totals + row, height, job, index);
+        }
     }
 }
 
@@ -167,11 +133,10 @@ static void write_group(const void *argument, int group, int next, int thread) {
     _Alignas(CACHE_LINE) float outputs[MAX_ROWS * GROUP];
     int first = group * job->panels_per_task, end = smaller(first + job->panels_per_task, num_panels(matrix));
     for (int i = first; i < end; i++) {
-        Panel coming = i + 1 < end ? panel_at(matrix, i + 1) : panel_after(job, next, thread);
+        Panel coming = i + 1 < end ? (Panel){matrix, i + 1} : panel_after(job, next, thread);
         multiply_panel(outputs + (i - first) * panel_outputs(matrix), GROUP, job, i, coming);
     }
-    Rounded *to = (Rounded *)job->to + group * job->num_rows;
-    round_group(to, outputs, GROUP, job->num_rows, matrix->num_outputs - group * GROUP);
+    prepare_group(job->to, job->following, group, outputs, job->num_rows);
 }
 
 void multiply_and_prepare(Pool *pool, void *to, const void *rows, int num_rows, const Matrix *matrix,

@@ -136,7 +136,7 @@ static void run_product(const Slice *slice, const Operation *op) {
     Pool *pool = slice->pool;
     void *rows = slice->scratch->prepared;
     int count = slice->num_rows;
-    prepare_rows(pool, rows, first_matrix(op), rows_of(slice, op->source), NULL, count, op->norm, op->epsilon);
+    prepare_rows(pool, rows, first_matrix(op), rows_of(slice, op->source), count, op->norm, op->epsilon);
     if (op->up) {
         multiply_and_prepare(pool, slice->scratch->inner, rows, count, op->up, op->activation, op->matrix);
         rows = slice->scratch->inner;

@@ -38,14 +38,12 @@ INLINE void rotate(Floats to[GROUP_VECTORS], const Floats from[GROUP_VECTORS]) {
 }
 
 // The group that starts at `from`, where a row has `count` values left.
-INLINE void load_rotated(Floats to[GROUP_VECTORS], const float *from, int count) {
-    Floats x[GROUP_VECTORS];
+INLINE void load_group(Floats to[GROUP_VECTORS], const float *from, int count) {
     if (count >= GROUP) {
-        UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) x[i] = load(from + i * LANES);
+        UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) to[i] = load(from + i * LANES);
     } else {
-        UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) x[i] = load_some(from + i * LANES, count - i * LANES);
+        UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) to[i] = load_some(from + i * LANES, count - i * LANES);
     }
-    rotate(to, x);
 }
 
 INLINE float largest_magnitude(const Floats x[GROUP_VECTORS]) {

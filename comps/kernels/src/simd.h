@@ -6,6 +6,9 @@
 // `dot` adds to each lane four products of bytes. A byte of `weights` is WEIGHT_ZERO plus a signed value, and is
 // multiplied as it stands. Those of `activations` are signed, and stay within ACTIVATION_LIMIT.
 // `dot_pairs` adds to each lane two products of signed 16-bit integers, and may wrap. `widen_bytes` loads bytes as such.
+// With SHORT_SUMS, `dot_short` is a quicker `dot`: each half of a lane sums two of the products in 16 bits, and may wrap.
+// `add_halves` ends such a sum. With HAS_BFLOAT16, `dot_bfloat16` is `dot_pairs` for that format.
+// `join_halves` makes each lane of the low 16 bits of two.
 // `swap_lanes` gives lane i the lane i ^ distance.
 #pragma once
 
@@ -22,6 +25,7 @@
 #endif
 
 typedef uint32_t Words __attribute__((vector_size(4 * LANES)));  // for shifts
+typedef uint16_t HalfWords __attribute__((vector_size(4 * LANES)));
 
 // Each lane's low 16 bits.
 INLINE void store_shorts(void *to, Ints x) {

@@ -8,9 +8,12 @@ import pytest
 from vlmesh import kernels
 from vlmesh.common.rpc.tensors import BFLOAT16
 from vlmesh.kernels.api import constants, new_matrix
-from vlmesh.kernels.library import Kernels
+from vlmesh.kernels.library import FORMATS, Kernels
 
 needs_kernels = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
+every_format = pytest.mark.parametrize(
+    ("bits", "dtype"), [(4, np.float32), (8, np.float32), (16, BFLOAT16), (16, np.float16), (32, np.float32)], ids=str
+)
 
 
 @pytest.fixture(params=kernels.instruction_sets())
@@ -19,15 +22,20 @@ def instruction_set(request, monkeypatch):
     return request.param
 
 
-def product(rows, weights, biases=None, bits=8, epilogue=constants.STORE):
+def product(rows, weights, biases=None, bits=8, epilogue=constants.STORE, scales=None):
     library, matrix = Kernels(2), new_matrix(*weights.shape, bits)
+    matrix.format = FORMATS.get(weights.dtype, constants.FLOAT32)
     library.place([matrix])
-    library.pack(matrix, 0, weights, biases)
+    library.pack(matrix, 0, weights, biases, scales)
     return library.linear(rows, matrix, epilogue)
 
 
 def normal(*shape):
     return np.random.default_rng(shape).standard_normal(shape, np.float32)
+
+
+def exact(rows, weights):
+    return rows.astype(np.float64) @ weights.astype(np.float64).T
 
 
 def error(ours, expected):
@@ -46,6 +54,57 @@ def test_a_product_is_as_close_as_its_rounding_allows(instruction_set, shape, bi
     assert error(ours, rows @ weights.T + biases) < 1.1 * math.hypot(of_weights, of_rows)
 
 
+@pytest.mark.parametrize(("bits", "dtype"), [(16, BFLOAT16), (16, np.float16), (32, np.float32)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 576, 960), (200, 130, 33), (7, 3, 500), (9, 1100, 40)], ids=str)
+def test_stored_weights_lose_only_what_the_arithmetic_must(instruction_set, shape, bits, dtype):
+    rows, weights, biases = normal(*shape[:2]), normal(shape[2], shape[1]).astype(dtype), normal(shape[2])
+    if (instruction_set, dtype) == ("avx512_bf16", BFLOAT16):
+        expected, limit = rows.astype(BFLOAT16), 1e-6
+    else:
+        # Rows are scaled to a deviation of about 4,000 and weights to at least 3,000; each is off by 1 / sqrt(12).
+        expected, limit = rows, 1.3e-4 if bits == 16 else 1e-6
+    assert error(product(rows, weights, biases, bits), exact(expected, weights) + biases) < limit
+
+
+@pytest.mark.parametrize("dtype", [BFLOAT16, np.float16], ids=str)
+@pytest.mark.parametrize("of_rows", [1, 30, 1000, 30_000])
+@pytest.mark.parametrize("of_weights", [1, 30])
+def test_outliers_cost_16_bits_no_more_than_they_cost_bfloat16(instruction_set, dtype, of_rows, of_weights):
+    rows, weights = normal(20, 1024), normal(64, 1024)
+    rows[:, [5, 700]] *= of_rows
+    weights[:, [5, 300]] *= [0.1, of_weights]
+    weights = weights.astype(dtype)
+    expected = exact(rows, weights)
+    of_bfloat16 = error(exact(rows.astype(BFLOAT16), weights), expected)
+    assert error(product(rows, weights, bits=16), expected) < 1.001 * of_bfloat16
+
+
+@every_format
+def test_a_rows_result_does_not_depend_on_its_batch(instruction_set, bits, dtype):
+    rows, weights = normal(200, 1100), normal(40, 1100).astype(dtype)
+    together = product(rows, weights, bits=bits)
+    for count in range(1, 18):
+        assert np.array_equal(product(rows[count : 2 * count], weights, bits=bits), together[count : 2 * count])
+
+
+@every_format
+def test_no_sum_wraps_where_a_row_equals_its_weights(instruction_set, bits, dtype):
+    """Their products all have one sign. Rotated, few values are flat and many are uneven, so all lengths occur."""
+    weights = normal(256, 64) * (np.abs(normal(64, 256).T) < np.geomspace(0.03, 3, 256)[:, None])
+    weights[:, 0] += 1
+    weights = weights.astype(dtype)
+    for sign in (1, -1):
+        ours = product(sign * weights.astype(np.float32), weights, bits=bits)
+        assert np.allclose(ours.diagonal(), sign * exact(weights, weights).diagonal(), rtol=0.05)
+
+
+@every_format
+def test_a_scale_multiplies_an_output_and_its_bias(instruction_set, bits, dtype):
+    rows, weights, biases, scales = normal(3, 70), normal(40, 70).astype(dtype), normal(40), normal(2, 40)[0]
+    ours = product(rows, weights, biases, bits, scales=scales)
+    assert np.allclose(ours, product(rows, weights, biases, bits) * scales, atol=1e-5)
+
+
 def test_an_outlier_does_not_drown_its_group(instruction_set):
     """With one scale for the group and no rotation, all its other values would round to zero: an error of 1."""
     rows, weights = normal(50, 64), normal(200, 64)
@@ -60,9 +119,9 @@ def test_the_largest_values_do_not_saturate(instruction_set):
     assert np.allclose(product(identity, identity), identity, atol=1e-6)
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_zeros_stay_zeros(instruction_set, bits):
-    rows, weights = normal(3, 128), normal(4, 128)
+@every_format
+def test_zeros_stay_zeros(instruction_set, bits, dtype):
+    rows, weights = normal(3, 128), normal(4, 128).astype(dtype)
     rows[1], weights[2], weights[3, :64] = 0, 0, 0
     ours = product(rows, weights, bits=bits)
     assert np.isfinite(ours).all()
@@ -70,11 +129,11 @@ def test_zeros_stay_zeros(instruction_set, bits):
     assert np.abs(ours[:, 2]).max() < 1e-20
 
 
-@pytest.mark.parametrize("bits", [8, 4])
-def test_a_weight_that_is_not_finite_shows_in_its_output(instruction_set, bits):
-    weights = normal(3, 128)
-    weights[0, 37], weights[2, 100] = np.nan, np.inf
-    assert np.isfinite(product(normal(1, 128), weights, bits=bits)).tolist() == [[False, True, False]]
+@every_format
+def test_a_value_that_is_not_finite_shows_in_its_outputs(instruction_set, bits, dtype):
+    rows, weights = normal(3, 128), normal(4, 128)[:3].astype(dtype)
+    rows[1, 9], rows[2, 70], weights[0, 37], weights[2, 100] = np.nan, np.inf, np.nan, np.inf
+    assert np.argwhere(np.isfinite(product(rows, weights, bits=bits))).tolist() == [[0, 1]]
 
 
 @pytest.mark.parametrize("dtype", [np.float16, BFLOAT16, np.float64])
@@ -113,5 +172,8 @@ def test_shapes_that_do_not_fit_are_refused():
     for first_row, weights in ((1, normal(4, 8)), (0, normal(4, 9))):
         with pytest.raises(ValueError, match="no place"):
             library.pack(matrix, first_row, weights)
+    matrix.bits, matrix.format = 16, constants.BFLOAT16
+    with pytest.raises(ValueError, match="cannot hold float16"):
+        library.pack(matrix, 0, normal(4, 8).astype(np.float16))
     with pytest.raises(ValueError, match="8 inputs"):
         library.linear(normal(2, 9), matrix)

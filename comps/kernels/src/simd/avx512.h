@@ -12,6 +12,7 @@ INLINE Ints repeat_table(const void *table) { return _mm512_broadcast_i32x4(_mm_
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
 INLINE void store_halves(void *to, Floats x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
 INLINE Ints widen_bytes(const void *from) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
+INLINE Ints join_halves(Ints low, Ints high) { return (low & _mm512_set1_epi32(0xffff)) | _mm512_slli_epi32(high, 16); }
 INLINE void store_ints(void *to, Ints x) { _mm512_storeu_si512(to, x); }
 INLINE float largest(Floats x) { return _mm512_reduce_max_ps(x); }
 INLINE float total(Floats x) { return _mm512_reduce_add_ps(x); }

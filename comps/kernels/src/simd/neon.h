@@ -10,6 +10,8 @@ typedef int32x4_t Ints;
 
 #define WEIGHT_ZERO 0  // the instructions take all their bytes as signed
 #define ACTIVATION_LIMIT 127
+#define SHORT_SUMS 0
+#define HAS_BFLOAT16 0
 
 INLINE Ints dot(Ints sums, Ints weights, Ints activations) {
     int8x16_t a = (int8x16_t)weights, b = (int8x16_t)activations;
@@ -27,6 +29,7 @@ INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
 }
 
 INLINE Ints widen_bytes(const void *from) { return (Ints)vmovl_s8(vld1_s8(from)); }
+INLINE Ints join_halves(Ints low, Ints high) { return vsliq_n_s32(low, high, 16); }
 INLINE Floats splat(float x) { return vdupq_n_f32(x); }
 INLINE Ints splat_int(int32_t x) { return vdupq_n_s32(x); }
 INLINE Floats load(const float *from) { return vld1q_f32(from); }

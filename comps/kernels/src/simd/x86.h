@@ -19,6 +19,7 @@
 
 #ifdef __AVX512VNNI__
 
+#define SHORT_SUMS 0
 #define ACTIVATION_LIMIT 127
 INLINE Ints dot(Ints sums, Ints weights, Ints activations) {
     ACCUMULATE("vpdpbusd", dpbusd_epi32, sums, weights, activations);
@@ -27,13 +28,32 @@ INLINE Ints dot(Ints sums, Ints weights, Ints activations) {
 
 #else
 
+#define SHORT_SUMS 1
 #define ACTIVATION_LIMIT 64  // two products must fit in 16 bits
+INLINE Ints add_halves(Ints x) { return OP(madd_epi16)(x, OP(set1_epi16)(1)); }
+
 INLINE Ints dot(Ints sums, Ints weights, Ints activations) {
-    sums = OP(add_epi32)(sums, OP(madd_epi16)(OP(maddubs_epi16)(weights, activations), OP(set1_epi16)(1)));
+    sums = OP(add_epi32)(sums, add_halves(OP(maddubs_epi16)(weights, activations)));
     KEEP_IN_REGISTER(sums);  // else the compiler gathers a whole group's products first, on the stack
     return sums;
 }
 
+INLINE Ints dot_short(Ints sums, Ints weights, Ints activations) {
+    sums = OP(add_epi16)(sums, OP(maddubs_epi16)(weights, activations));
+    KEEP_IN_REGISTER(sums);
+    return sums;
+}
+
+#endif
+
+#ifdef __AVX512BF16__
+#define HAS_BFLOAT16 1
+INLINE Floats dot_bfloat16(Floats sums, Ints a, Ints b) {
+    ACCUMULATE("vdpbf16ps", dpbf16_ps, sums, (__m512bh)a, (__m512bh)b);
+    return sums;
+}
+#else
+#define HAS_BFLOAT16 0
 #endif
 
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
