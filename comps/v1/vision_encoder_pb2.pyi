@@ -71,13 +71,15 @@ class EncodeTilesRequest(_message.Message):
     def __init__(self, tower: _Optional[str] = ..., tiles: _Optional[_Iterable[_Union[Tile, _Mapping]]] = ...) -> None: ...
 
 class Tile(_message.Message):
-    __slots__ = ("height", "width", "pixels", "cache_salt")
+    __slots__ = ("height", "width", "pixels", "cache_salt", "num_rows")
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
     PIXELS_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    NUM_ROWS_FIELD_NUMBER: _ClassVar[int]
     height: int
     width: int
     pixels: bytes
     cache_salt: str
-    def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., pixels: _Optional[bytes] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    num_rows: int
+    def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., pixels: _Optional[bytes] = ..., cache_salt: _Optional[str] = ..., num_rows: _Optional[int] = ...) -> None: ...

@@ -73,7 +73,8 @@ class VisionEncoderServicer:
 
     def Embed(self, request, context):
         """Sends the embeddings of a prepared image as one [num_tokens, hidden size] tensor, and runs the tower if
-        they are not cached. Cancelling the last call that waits for an image stops the work on it.
+        they are not cached. Other encoders may do some of the tiles. Cancelling the last call that waits for an image
+        stops the work on it.
         NOT_FOUND: the encoder has neither the embeddings nor the bytes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

@@ -1,128 +1,156 @@
-"""Keeps prepared images, and encodes them one at a time, oldest first."""
+"""Keeps prepared images with their tiles, and puts their embeddings together from those of the tiles."""
 
 import asyncio
 import contextlib
 import hashlib
-import time
-from collections.abc import AsyncIterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from collections.abc import AsyncIterator, Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 from cachetools import LRUCache
-from prometheus_client import Counter, Gauge
 
 from ..common.rpc.tensors import Array
 from ..models.family import Vision
 from ..v1.sequence_pb2 import TileLayout
-from .pictures.decoding import DECODER, decode
-from .towers.base import Tower
+from . import metrics
+from .cutter import Cutter, Size
+from .pictures.decoding import DECODER
+from .tiles.queue import Place, TileQueue
+from .tiles.tile import Tile, salted_digest
 
-HITS = Counter("vlmesh_encoder_cache_hits", "Embeddings that were cached or already being made.")
-MISSES = Counter("vlmesh_encoder_cache_misses", "Embeddings that needed the tower.")
-TILES = Counter("vlmesh_encoder_tiles", "Tiles that went through the tower.")
-BUSY = Counter("vlmesh_encoder_busy_seconds", "Time spent in the tower.")
-CACHE_BYTES = Gauge("vlmesh_encoder_cache_bytes", "The size of the cached embeddings.")
-HELD = Gauge("vlmesh_encoder_held_images", "Images whose bytes are kept for open Prepare calls.")
-QUEUED = Gauge("vlmesh_encoder_queued_images", "Images that are being encoded or wait for it.")
+_KNOWN_IMAGES = 4096  # a chat sends its images again each turn
 
-_KNOWN_SIZES = 4096
-_DECODING_THREADS = 2  # each may hold a picture of hundreds of megabytes
+
+class _Contents(NamedTuple):
+    """What is remembered of an image that was cut."""
+
+    tile_keys: list[str]
+    rows_per_tile: int
 
 
 @dataclass
 class _HeldImage:
+    key: str
     data: bytes
     layout: TileLayout
-    num_holders: int = 0
+    cache_salt: str
+    tiles: list[Tile] = field(default_factory=list)
+    """Empty once they are encoded, if there was no room for them, or if the file was known and so not decoded."""
 
+    places: list[Place] = field(default_factory=list)
+    """One for each open Prepare call."""
 
-@dataclass
-class _Job:
-    task: asyncio.Task[Array]
-    num_waiters: int = 0
+    num_embedding: int = 0
+    cutting: asyncio.Lock = field(default_factory=asyncio.Lock)
 
 
 class Encoder:
-    def __init__(self, vision: Vision, tower: Tower, revision: str, cache_bytes: int, max_pixels: int) -> None:
+    """Tiles that wait for an Embed call take at most `max_pixel_bytes`. Its caller bounds those that have one."""
+
+    def __init__(self, vision: Vision, cutter: Cutter, queue: TileQueue, tower_name: str, max_pixel_bytes: int) -> None:
         self._vision = vision
-        self._tower = tower
-        self._version = f"{revision} {tower.arithmetic} {DECODER}"
-        self._max_pixels = max_pixels
-        self._sizes = LRUCache[str, tuple[int, int]](_KNOWN_SIZES)  # a chat sends its images again each turn
-        self._embeddings = LRUCache[str, Array](cache_bytes, getsizeof=lambda rows: rows.nbytes)
+        self._cutter = cutter
+        self._queue = queue
+        self._version = f"{tower_name} {DECODER}"
+        self._max_pixel_bytes = max_pixel_bytes
+        self._pixel_bytes = 0
+        self._sizes = LRUCache[str, Size](_KNOWN_IMAGES)
+        self._contents = LRUCache[str, _Contents](_KNOWN_IMAGES)
+        self._opening = WeakValueDictionary[str, asyncio.Lock]()
         self._held: dict[str, _HeldImage] = {}
-        self._jobs: dict[str, _Job] = {}
-        self._tower_lock = asyncio.Lock()
-        self._decoding_threads = ThreadPoolExecutor(_DECODING_THREADS, "decode")
-        self._tower_thread = ThreadPoolExecutor(1, "tower")
-        CACHE_BYTES.set_function(lambda: self._embeddings.currsize)
-        HELD.set_function(lambda: len(self._held))
-        QUEUED.set_function(lambda: len(self._jobs))
+        metrics.PIXEL_BYTES.set_function(lambda: self._pixel_bytes)
+        metrics.HELD.set_function(lambda: len(self._held))
+        metrics.QUEUED.set_function(lambda: sum(held.num_embedding > 0 for held in list(self._held.values())))
 
     @contextlib.asynccontextmanager
     async def prepare(
-        self, data: bytes, max_tiles: int | None, cache_salt: str = ""
+        self, data: bytes, max_tiles: int | None, cache_salt: str, place: Place
     ) -> AsyncIterator[tuple[str, TileLayout]]:
-        """Yields the image's key and layout, and keeps its bytes until the block ends."""
-        # The salt's digest has one length, so no file can stand in for a salt.
-        salted = hashlib.sha256(hashlib.sha256(cache_salt.encode()).digest())
-        await asyncio.to_thread(salted.update, data)
-        digest = salted.hexdigest()
-        size = self._sizes.get(digest)
-        if size is None:
-            size = await asyncio.wrap_future(self._decoding_threads.submit(lambda: decode(data, self._max_pixels).size))
-            self._sizes[digest] = size
-        layout = self._vision.layout(*size, max_tiles)
+        """Yields the image's key and layout, and keeps it until the block ends."""
+
+        def layout_of(size: Size) -> TileLayout:
+            return self._vision.layout(*size, max_tiles)
+
+        digest, tiles = await asyncio.to_thread(salted_digest, cache_salt, data), list[Tile]()
+        opening = self._opening.setdefault(digest, asyncio.Lock())
+        async with opening:  # a file that comes twice at once is still decoded once
+            if digest not in self._sizes:
+                self._sizes[digest], tiles = await self._cutter.cut(data, layout_of, cache_salt, place.request)
+        layout = layout_of(self._sizes[digest])
         key = hashlib.sha256(f"{self._version} {layout.rows}x{layout.columns} {digest}".encode()).hexdigest()
-        held = self._held.setdefault(key, _HeldImage(data, layout))
-        held.num_holders += 1
+        held = self._held.setdefault(key, _HeldImage(key, data, layout, cache_salt))
+        if tiles:
+            self._set_tiles(held, tiles)
+            del tiles  # or they would last as long as the request
+        held.places.append(place)
+        self._tidy(held)
         try:
             yield key, layout
         finally:
-            held.num_holders -= 1
-            if not held.num_holders:
-                del self._held[key]
+            held.places.remove(place)
+            self._tidy(held)
 
-    async def embed(self, key: str) -> Array | None:
-        """None if the image is unknown. Callers share one job, which stops when the last of them is cancelled."""
-        if (cached := self._embeddings.get(key)) is not None:
-            HITS.inc()
-            return cached
-        if key in self._jobs:
-            HITS.inc()
-        elif key in self._held:
-            MISSES.inc()
-            self._jobs[key] = _Job(asyncio.create_task(self._encode(key, self._held[key])))
-        else:
+    async def embed(self, key: str, first_row: int = 0) -> Array | None:
+        """None if the image is unknown. Tiles that end before `first_row` are not encoded, and their rows are zeros."""
+        if contents := self._contents.get(key):
+            first = _first_tile(contents, first_row)
+            if cached := self._queue.cached(contents.tile_keys[first:]):
+                metrics.HITS.inc()
+                if (held := self._held.get(key)) and not held.num_embedding:
+                    self._set_tiles(held, [])
+                return _joined(first, cached)
+        if key not in self._held:
             return None
-        job = self._jobs[key]
-        job.num_waiters += 1
+        with self._embedding(self._held[key]) as held:
+            tiles = await self._tiles(held)
+            first = _first_tile(_contents_of(tiles), first_row)
+            (metrics.HITS if all(map(self._queue.knows, tiles[first:])) else metrics.MISSES).inc()
+            rows = await self._queue.encode(tiles[first:], held.places)
+            self._set_tiles(held, [])
+        return _joined(first, rows)
+
+    @contextlib.contextmanager
+    def _embedding(self, held: _HeldImage) -> Iterator[_HeldImage]:
+        held.num_embedding += 1
         try:
-            return await asyncio.shield(job.task)
+            yield held
         finally:
-            job.num_waiters -= 1
-            if not job.num_waiters:
-                job.task.cancel()
-                del self._jobs[key]
+            held.num_embedding -= 1
+            self._tidy(held)
 
-    async def _encode(self, key: str, held: _HeldImage) -> Array:
-        async with self._tower_lock:
-            submit = self._tower_thread.submit
-            pieces = await asyncio.wrap_future(submit(self._preprocess, held))
-            num_tiles = held.layout.num_tiles // len(pieces)  # tiles that attend to each other come in one piece
-            rows = [await asyncio.wrap_future(submit(self._encode_piece, piece, num_tiles)) for piece in pieces]
-        embeddings = np.concatenate(rows)
-        if embeddings.nbytes <= self._embeddings.maxsize:
-            self._embeddings[key] = embeddings
-        return embeddings
+    async def _tiles(self, held: _HeldImage) -> list[Tile]:
+        async with held.cutting:
+            if not held.tiles:
+                request = held.places[0].request if held.places else held.key
+                _, tiles = await self._cutter.cut(held.data, lambda size: held.layout, held.cache_salt, request)
+                self._set_tiles(held, tiles)
+            return held.tiles
 
-    def _preprocess(self, held: _HeldImage) -> list[Array]:
-        return self._tower.cut(decode(held.data, self._max_pixels), held.layout)
+    def _set_tiles(self, held: _HeldImage, tiles: list[Tile]) -> None:
+        self._pixel_bytes += sum(tile.pixels.nbytes for tile in tiles) - sum(tile.pixels.nbytes for tile in held.tiles)
+        held.tiles = tiles
+        if tiles:
+            self._contents[held.key] = _contents_of(tiles)
 
-    def _encode_piece(self, piece: Array, num_tiles: int) -> Array:
-        started = time.perf_counter()
-        (rows,) = self._tower.encode([piece])
-        BUSY.inc(time.perf_counter() - started)
-        TILES.inc(num_tiles)
-        return rows
+    def _tidy(self, held: _HeldImage) -> None:
+        """When room is short the newest tiles go, since the oldest are needed first."""
+        if held.num_embedding:
+            return
+        if not held.places or self._pixel_bytes > self._max_pixel_bytes:
+            self._set_tiles(held, [])
+        if not held.places:
+            del self._held[held.key]
+
+
+def _contents_of(tiles: list[Tile]) -> _Contents:
+    return _Contents([tile.key for tile in tiles], tiles[0].num_rows)
+
+
+def _first_tile(contents: _Contents, first_row: int) -> int:
+    return min(first_row // contents.rows_per_tile, len(contents.tile_keys) - 1)
+
+
+def _joined(num_left_out: int, rows: list[Array]) -> Array:
+    return np.concatenate([np.zeros_like(rows[0])] * num_left_out + rows)

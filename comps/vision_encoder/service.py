@@ -1,33 +1,52 @@
 """The vision encoder's process."""
 
 import asyncio
+import contextlib
+import itertools
 import time
+from collections.abc import Iterator
 
 import grpc
 
 from ..common import host
 from ..common.devices import select_gpus
-from ..common.errors import VlmeshError
+from ..common.errors import BadInputError, VlmeshError
 from ..common.mesh.endpoint import Endpoint, serve_calls
 from ..common.rpc import channels
 from ..common.rpc.tensors import to_frames
+from ..common.tasks import run_together
 from ..common.telemetry import latencies
 from ..models import open_model
+from ..models.family import Model
 from ..v1 import membership_pb2, vision_encoder_pb2_grpc
 from ..v1 import vision_encoder_pb2 as pb
+from .cutter import Cutter
 from .encoder import Encoder
-from .settings import EncoderSettings
+from .settings import EncoderOptions, EncoderSettings
+from .tiles.peers import Peers
+from .tiles.queue import Place, TileQueue
+from .tiles.tile import Tile
+from .tiles.worker import Worker
 from .towers import load_tower
+from .towers.base import Tower
 
 # Against a stage on the same cores it gets a third of the time, so streams go on while images still do.
 _NICENESS = 3
 
 
 class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
-    def __init__(self, encoder: Encoder, max_auto_tiles: int | None) -> None:
-        self._encoder = encoder
+    def __init__(self, model: Model, tower: Tower, options: EncoderOptions, member: membership_pb2.Member) -> None:
+        assert model.vision
+        self._tower_name = member.tower
+        self._queue = TileQueue(options.encoder_cache_memory)
+        cutter = Cutter(tower, member.tower, options.max_image_pixels)
+        self.encoder = Encoder(
+            model.vision, cutter, self._queue, member.tower, int(options.mm_processor_cache_gb * 2**30)
+        )
+        self.worker = Worker(tower, self._queue, model.vision.layout(1, 1, 1).num_tokens)
+        self.peers = Peers(member, self._queue, self.worker, model.decoder.hidden_size)
         self._num_embedding = 0
-        self._max_tiles = {pb.DETAIL_AUTO: max_auto_tiles, pb.DETAIL_LOW: 1, pb.DETAIL_HIGH: None}
+        self._max_tiles = {pb.DETAIL_AUTO: options.max_image_tiles, pb.DETAIL_LOW: 1, pb.DETAIL_HIGH: None}
 
     async def finish_work(self) -> None:
         """Waits for the images being encoded. Those that are only held are prepared again elsewhere if needed."""
@@ -37,23 +56,50 @@ class EncoderService(vision_encoder_pb2_grpc.VisionEncoderServicer):
     async def Prepare(self, request: pb.PrepareRequest, context: channels.Context) -> None:
         if request.detail not in self._max_tiles:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, f"detail {request.detail} is unknown")
+        max_tiles, place = self._max_tiles[request.detail], Place(request.request_tag or object(), request.index)
         async with (
             channels.refusing_bad_input(context),
-            self._encoder.prepare(request.image, self._max_tiles[request.detail], request.cache_salt) as (key, layout),
+            self.encoder.prepare(request.image, max_tiles, request.cache_salt, place) as (key, layout),
         ):
             await context.write(pb.PrepareResponse(key=key, layout=layout, salted=True))
             await asyncio.Future()  # until the caller cancels
 
     async def Embed(self, request: pb.EmbedRequest, context: channels.Context) -> None:
-        self._num_embedding += 1
-        started = time.perf_counter()
-        try:
-            embeddings = await self._encoder.embed(request.key)
+        with self._embedding():
+            started = time.perf_counter()
+            embeddings = await self.encoder.embed(request.key, request.first_row)
             if embeddings is None:
                 await context.abort(grpc.StatusCode.NOT_FOUND, "it has neither the image nor its embeddings")
             latencies.WHOLE.append(time.perf_counter() - started)
             for frame in to_frames(embeddings):
                 await context.write(frame)
+
+    async def AwaitIdle(self, request: pb.AwaitIdleRequest, context: channels.Context) -> pb.AwaitIdleResponse:
+        await self._check_tower(request.tower, context)
+        await self.worker.idle.wait()
+        return pb.AwaitIdleResponse(max_tiles=self.worker.batch_size)
+
+    async def EncodeTiles(self, request: pb.EncodeTilesRequest, context: channels.Context) -> None:
+        await self._check_tower(request.tower, context)
+        with self._embedding():
+            async with channels.refusing_bad_input(context):
+                tiles = await asyncio.to_thread(lambda: [Tile.from_message(t, self._tower_name) for t in request.tiles])
+                try:
+                    results = await self._queue.encode(tiles, (), is_guest=True)
+                except ValueError as error:
+                    raise BadInputError(str(error)) from None
+            for frame in itertools.chain.from_iterable(map(to_frames, results)):
+                await context.write(frame)
+
+    async def _check_tower(self, name: str, context: channels.Context) -> None:
+        if name != self._tower_name:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"its tower is {self._tower_name}")
+
+    @contextlib.contextmanager
+    def _embedding(self) -> Iterator[None]:
+        self._num_embedding += 1
+        try:
+            yield
         finally:
             self._num_embedding -= 1
 
@@ -66,18 +112,22 @@ def _load(settings: EncoderSettings, member: membership_pb2.Member) -> EncoderSe
     device = f"cuda:{gpus[0].index}" if gpus else "cpu"
     tower = load_tower(checkpoint, model.vision, settings.dtype, settings.threads or host.default_threads(), device)
     member.model_revision = checkpoint.revision
+    member.tower = f"{checkpoint.revision} {tower.arithmetic}"
     if not checkpoint.on_hub:
-        member.checksums.parts["vision"] = tower.checksum()
+        member.checksums.parts["vision"] = checksum = tower.checksum()
+        member.tower += f" {checksum:08x}"
     if not gpus:
         host.give_way(_NICENESS)
-    encoder = Encoder(
-        model.vision, tower, checkpoint.revision, settings.encoder_cache_memory, settings.max_image_pixels
-    )
-    return EncoderService(encoder, settings.max_image_tiles)
+    return EncoderService(model, tower, settings, member)
 
 
 async def run(settings: EncoderSettings) -> None:
     endpoint = Endpoint(membership_pb2.ROLE_VISION_ENCODER, settings)
     service = await asyncio.to_thread(_load, settings, endpoint.member)
     vision_encoder_pb2_grpc.add_VisionEncoderServicer_to_server(service, endpoint.server)
-    await serve_calls(endpoint, settings.scheduler, settings.drain_timeout, service.finish_work)
+    await run_together(
+        service.worker.run(),
+        serve_calls(
+            endpoint, settings.scheduler, settings.drain_timeout, service.finish_work, service.peers.on_directive
+        ),
+    )

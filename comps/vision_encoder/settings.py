@@ -18,7 +18,13 @@ class EncoderOptions(Settings):
         None, ge=1, description="The most tiles at detail auto. Default: as many as the model's publisher cuts."
     )
     encoder_cache_memory: ByteSize = Field(
-        ByteSize(256 << 20), description="Room for the embeddings of images seen before, as in 256MiB."
+        ByteSize(256 << 20), description="Room for the embeddings of tiles seen before, as in 256MiB."
+    )
+    mm_processor_cache_gb: float = Field(
+        0.25,
+        ge=0,
+        allow_inf_nan=False,
+        description="GiB for the tiles of decoded images that wait. Images beyond it are decoded again in their turn.",
     )
     max_image_pixels: int = Field(120_000_000, ge=1, description="Larger images are refused before they are decoded.")
 

@@ -4,7 +4,7 @@ import contextlib
 
 from vlmesh.common.rpc.network import free_port
 
-from .mesh import Api, Process, wait_for
+from .mesh import VLMESH, Api, Process, wait_for
 
 
 class Cluster(contextlib.ExitStack):
@@ -27,8 +27,8 @@ class Cluster(contextlib.ExitStack):
         self.start("tokenizer", model)
         self.replace_stages(backends, stage_flags)
 
-    def start(self, *arguments):
-        self.services.append(Process(*arguments, env=self._env))
+    def start(self, *arguments, program=VLMESH):
+        self.services.append(Process(*arguments, env=self._env, program=program))
         return self.services[-1]
 
     def stop(self, process):

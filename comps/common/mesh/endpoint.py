@@ -82,10 +82,14 @@ async def drain_on_sigterm(drain: Callable[[], Coroutine[Any, Any, None]], timeo
 
 
 async def serve_calls(
-    endpoint: Endpoint, scheduler: str, drain_timeout_s: float, finish_work: Callable[[], Awaitable[object]]
+    endpoint: Endpoint,
+    scheduler: str,
+    drain_timeout_s: float,
+    finish_work: Callable[[], Awaitable[object]],
+    on_directive: Callable[[pb.Directive], None] = lambda directive: None,
 ) -> None:
     """The life of a service that only answers calls. On SIGTERM it gives notice, then finishes its work."""
-    mesh = MeshClient(scheduler, endpoint.member, on_joined=endpoint.note_joined)
+    mesh = MeshClient(scheduler, endpoint.member, on_directive, on_joined=endpoint.note_joined)
 
     async def drain() -> None:
         endpoint.set_state(pb.STATE_DRAINING)

@@ -14,6 +14,7 @@ from ..mesh.generate_call import GenerateCall
 from ..mesh.upstream import OutageError, Upstream, Vocabulary
 from .detokenizer import Detokenizer
 from .events import Delta
+from .images import prepare_images
 from .logprobs import token_logprobs
 from .prompts import Prompt
 
@@ -127,8 +128,7 @@ class Choice:
                 num_image_losses += 1
                 if num_image_losses > MAX_IMAGE_RETRIES:
                     raise ApiError(503, f"an image could not be encoded: {response.detail}")
-                for image in self.prompt.images:
-                    await image.prepare(self._upstream, self._stack)
+                await prepare_images(self.prompt.images, self._upstream, self._stack)
             except OutageError as outage:
                 self._num_failures += outage.suspect
                 if self._num_failures > FAILURES_BEFORE_ISOLATION:

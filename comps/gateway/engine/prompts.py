@@ -1,57 +1,23 @@
 """From a request's messages or text to token ids and prepared images."""
 
-import asyncio
 import contextlib
 import json
+import secrets
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from ...common.rpc import channels
 from ...v1.membership_pb2 import Model
-from ...v1.sequence_pb2 import ImageSpan, TileLayout
 from ...v1.tokenizer_pb2 import EncodeRequest, RenderRequest
-from ...v1.vision_encoder_pb2 import PrepareRequest, PrepareResponse
 from ..errors import ApiError
 from ..media.connector import MediaConnector
-from ..mesh.upstream import CALL_TIMEOUT_S, Upstream, await_rpc
+from ..mesh.upstream import Upstream
 from ..settings import GatewayOptions
 from ..structured.constraints import Tool
-from .request import Chat, Image, ParamNames, Request
+from .images import PreparedImage, prepare_images
+from .request import Chat, ParamNames, Request
 
 # Text is measured before it is tokenised, but never refused below this length.
 _ALWAYS_TOKENISED = 1 << 18
-
-
-@dataclass
-class PreparedImage:
-    """An image that an encoder keeps for as long as the request's exit stack is open."""
-
-    source: Image
-    media: MediaConnector
-    cache_salt: str | None
-    span: ImageSpan = field(default_factory=ImageSpan)
-
-    async def prepare(self, upstream: Upstream, stack: contextlib.ExitStack) -> TileLayout:
-        try:
-            data = await self.media.read(self.source.url)
-        except ValueError as error:
-            raise ApiError(400, f"{self.source.param}: {error}", self.source.param) from None
-        return await upstream.with_retries(lambda: self._send(data, upstream, stack))
-
-    async def _send(self, data: bytes, upstream: Upstream, stack: contextlib.ExitStack) -> TileLayout:
-        address, encoder = upstream.encoder_for(data)
-        request = PrepareRequest(image=data, detail=f"DETAIL_{self.source.detail.upper()}", cache_salt=self.cache_salt)
-        call = encoder.Prepare(request, metadata=channels.credentials())
-        stack.callback(call.cancel)
-        try:
-            async with asyncio.timeout(CALL_TIMEOUT_S):
-                reply: PrepareResponse = await await_rpc(call.read(), "vision-encoder", self.source.param)
-        except TimeoutError:
-            raise ApiError(503, f"the vision-encoder at {address} did not answer in {CALL_TIMEOUT_S:.0f} s") from None
-        if self.cache_salt and not reply.salted:
-            raise ApiError(400, "cache_salt: this mesh's vision-encoder would ignore it", "cache_salt")
-        self.span.key, self.span.encoder, self.span.num_rows = reply.key, address, reply.layout.num_tokens
-        return reply.layout
 
 
 @dataclass(frozen=True)
@@ -73,7 +39,8 @@ async def build_prompts(
     if not isinstance(given, Chat):
         return [await _raw_prompt(item, given.add_special_tokens, upstream, param) for item in given.items]
     render = RenderRequest(add_generation_prompt=given.add_generation_prompt, tools=map(_definition, tools))
-    media, images, places = MediaConnector(options), [], []
+    media, images, places = MediaConnector(options), list[PreparedImage](), []
+    tag = secrets.token_hex(8)  # not the request's id, which a client may choose
     for message in given.messages:
         turn = render.messages.add(role=message.role, name=message.name, reasoning_content=message.reasoning)
         turn.tool_calls.extend(message.tool_calls)
@@ -82,13 +49,13 @@ async def build_prompts(
             if isinstance(part, str):
                 turn.parts.add(text=part)
             else:
-                images.append(PreparedImage(part, media, request.cache_salt))
+                images.append(PreparedImage(part, media, request.cache_salt, tag, len(images)))
                 places.append(turn.parts.add())
     if images:
         _check_images(len(images), upstream.mesh.model, options.limit_mm_per_prompt, param)
     await _check_length(upstream, render.ByteSize(), param)
-    for image, place in zip(images, places, strict=True):
-        place.image.CopyFrom(await image.prepare(upstream, stack))
+    for place, layout in zip(places, await prepare_images(images, upstream, stack), strict=True):
+        place.image.CopyFrom(layout)
     reply = await upstream.call_tokenizer("Render", render)
     for image, span in zip(images, reply.images, strict=True):
         image.span.runs.extend(span.runs)

@@ -5,6 +5,7 @@ import contextlib
 import functools
 import socket
 import ssl
+from collections.abc import Callable
 from ipaddress import ip_address
 
 import httpx2
@@ -17,14 +18,16 @@ from .addresses import is_public
 _HEADERS = {"Accept": "image/*, */*;q=0.5", "Accept-Encoding": "identity", "User-Agent": f"vlmesh/{__version__}"}
 _NEXT_ADDRESS_AFTER_S = 3.0
 
+Count = Callable[[int], None]
 
-async def fetch(url: str, options: MediaOptions, max_bytes: int) -> bytes:
-    """Returns more than `max_bytes` only as a sign that there are more. Raises ValueError with the cause."""
+
+async def fetch(url: str, options: MediaOptions, count: Count) -> bytes:
+    """`count` gets the size of each piece of the body, and may raise. Raises ValueError with the cause."""
     try:
         async with asyncio.timeout(options.media_timeout):
             target = httpx2.URL(url)
             for _ in range(options.max_media_redirects + 1):
-                answer = await _get(target, await _checked_addresses(target, options), max_bytes)
+                answer = await _get(target, await _checked_addresses(target, options), count)
                 if isinstance(answer, bytes):
                     return answer
                 target = answer
@@ -57,15 +60,15 @@ async def _checked_addresses(url: httpx2.URL, options: MediaOptions) -> list[str
     return addresses
 
 
-async def _get(url: httpx2.URL, addresses: list[str], max_bytes: int) -> bytes | httpx2.URL:
+async def _get(url: httpx2.URL, addresses: list[str], count: Count) -> bytes | httpx2.URL:
     """The body, or where a redirect leads."""
     for address in addresses[:-1]:
         with contextlib.suppress(httpx2.ConnectError, httpx2.ConnectTimeout):
-            return await _get_from(url, address, max_bytes, _NEXT_ADDRESS_AFTER_S)
-    return await _get_from(url, addresses[-1], max_bytes, None)
+            return await _get_from(url, address, count, _NEXT_ADDRESS_AFTER_S)
+    return await _get_from(url, addresses[-1], count, None)
 
 
-async def _get_from(url: httpx2.URL, address: str, max_bytes: int, connect_s: float | None) -> bytes | httpx2.URL:
+async def _get_from(url: httpx2.URL, address: str, count: Count, connect_s: float | None) -> bytes | httpx2.URL:
     """httpx2 gets the address and not the name, which might resolve to another one the second time."""
     timeout = httpx2.Timeout(None, connect=connect_s)
     # Connections and cookies are kept by address, so a shared client would mix up the hosts at one.
@@ -86,9 +89,8 @@ async def _get_from(url: httpx2.URL, address: str, max_bytes: int, connect_s: fl
             raise ValueError("the image's server sent a compressed body, though it was asked not to")
         body = bytearray()
         async for piece in response.aiter_raw():
+            count(len(piece))
             body += piece
-            if len(body) > max_bytes:
-                break
         return bytes(body)
 
 

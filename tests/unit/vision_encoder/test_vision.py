@@ -11,28 +11,36 @@ from transformers import Idefics3ImageProcessorPil
 from support import tiny
 from support.pictures import file_bytes, noise, user
 from support.stages import Stages, largest_error
+from vlmesh.common import host
 from vlmesh.common.errors import BadInputError
-from vlmesh.models import open_model
 from vlmesh.models.families.idefics3 import Idefics3Vision
-from vlmesh.vision_encoder.encoder import Encoder
+from vlmesh.v1.membership_pb2 import Member
+from vlmesh.vision_encoder import service
 from vlmesh.vision_encoder.pictures.decoding import decode
-from vlmesh.vision_encoder.towers import load_tower
+from vlmesh.vision_encoder.settings import EncoderSettings
+from vlmesh.vision_encoder.tiles.queue import Place
 
 
-def make_encoder(folder, cache_bytes=1 << 20):
-    checkpoint, model = open_model(str(folder))
-    tower = load_tower(checkpoint, model.vision, "float32", 2)
-    return Encoder(model.vision, tower, checkpoint.revision, cache_bytes, 10**8)
+@pytest.fixture
+def make_encoder(monkeypatch):
+    """Gives a function that runs on an encoder in this process, and returns a picture's key and embeddings."""
+    monkeypatch.setattr(host, "give_way", lambda niceness: None)
 
+    def make(folder, **flags):
+        loaded = service._load(EncoderSettings(model=str(folder), dtype="float32", **flags), Member())
+        workers.append(runner.get_loop().create_task(loaded.worker.run()))
 
-def embed(encoder, picture, max_tiles=None):
-    async def run():
-        async with encoder.prepare(file_bytes(picture), max_tiles) as (key, layout):
-            embeddings = await encoder.embed(key)
-            assert len(embeddings) == layout.num_tokens
-            return key, embeddings
+        async def embed(picture, max_tiles):
+            async with loaded.encoder.prepare(file_bytes(picture), max_tiles, "", Place("a", 0)) as (key, layout):
+                embeddings = await loaded.encoder.embed(key)
+                assert len(embeddings) == layout.num_tokens
+                return key, embeddings
 
-    return asyncio.run(run())
+        return lambda picture, max_tiles=None: runner.run(embed(picture, max_tiles))
+
+    workers = []
+    with asyncio.Runner() as runner:
+        yield make
 
 
 @given(st.integers(1, 400), st.integers(1, 400), st.sampled_from([64, 50, 16]))
@@ -53,37 +61,29 @@ def test_a_tile_limit_coarsens_the_grid():
 
 @pytest.mark.parametrize("backend", ["openvino", "torch"])
 @pytest.mark.parametrize(("detail", "max_tiles"), [("high", None), ("low", 1)])
-def test_logits_with_an_image_equal_transformers(backend, detail, max_tiles, tiny_vlm, vlm_reference):
+def test_logits_with_an_image_equal_transformers(backend, detail, max_tiles, tiny_vlm, vlm_reference, make_encoder):
     picture = noise(300, 200)
     inputs = vlm_reference.inputs([user("look", picture, "what is this", detail=detail)])
     with torch.inference_mode():
         expected = vlm_reference.model(**inputs).logits[0].numpy()
     tokens = inputs["input_ids"][0].tolist()
     positions = [index for index, token in enumerate(tokens) if token == tiny.CONTROL.index("<image>")]
-    image = (embed(make_encoder(tiny_vlm), picture, max_tiles)[1], positions)
+    image = (make_encoder(tiny_vlm)(picture, max_tiles)[1], positions)
     (ours,) = Stages(tiny_vlm, [backend] * 2, [2, 2]).logits([tokens], 17, image)
     assert largest_error(ours, expected) < 1e-4
 
 
 @pytest.mark.parametrize("size", [(1, 1), (499, 1), (1, 499), (11, 3), (3, 3), (8, 10000)])
-def test_tiny_and_very_long_pictures_keep_their_colour(size, tiny_vlm):
-    encoder = make_encoder(tiny_vlm)
-    _, expected = embed(encoder, Image.new("RGB", (50, 50), "orange"), 1)
-    _, ours = embed(encoder, Image.new("RGB", size, "orange"))
+def test_tiny_and_very_long_pictures_keep_their_colour(size, tiny_vlm, make_encoder):
+    embed = make_encoder(tiny_vlm)
+    _, expected = embed(Image.new("RGB", (50, 50), "orange"), 1)
+    _, ours = embed(Image.new("RGB", size, "orange"))
     np.testing.assert_allclose(ours[-64:], expected, atol=1e-5)
 
 
-def test_another_model_revision_has_other_keys(tiny_vlm, tmp_path):
-    keys = [embed(make_encoder(folder), noise(30, 30))[0] for folder in (tiny_vlm, tiny.idefics3(tmp_path, seed=1))]
+def test_another_model_revision_has_other_keys(tiny_vlm, tmp_path, make_encoder):
+    keys = [make_encoder(folder)(noise(30, 30))[0] for folder in (tiny_vlm, tiny.idefics3(tmp_path, seed=1))]
     assert keys[0] != keys[1]
-
-
-def test_the_cache_drops_the_least_recently_used_and_leaves_out_what_exceeds_it(tiny_vlm):
-    first, second, third = (Image.new("RGB", (50, 50), colour) for colour in ("red", "green", "blue"))
-    encoder = make_encoder(tiny_vlm, 2 * embed(make_encoder(tiny_vlm), first, 1)[1].nbytes)
-    keys = [embed(encoder, picture, 1)[0] for picture in (first, second, first, third)]
-    keys.append(embed(encoder, noise(300, 200))[0])
-    assert [asyncio.run(encoder.embed(key)) is not None for key in keys] == [True, False, True, True, False]
 
 
 def test_a_turned_picture_is_put_upright():

@@ -10,7 +10,8 @@ from vlmesh.gateway.dialects.opea.schemas import LvmBody
 from vlmesh.gateway.dialects.openai import parser
 from vlmesh.gateway.dialects.openai.schemas import ChatBody, CompletionBody, EmbeddingBody, TokenizeBody
 from vlmesh.gateway.engine.generation import checked_format
-from vlmesh.gateway.engine.prompts import PreparedImage, Prompt
+from vlmesh.gateway.engine.images import PreparedImage
+from vlmesh.gateway.engine.prompts import Prompt
 from vlmesh.gateway.engine.sampling import sequence_request
 from vlmesh.gateway.errors import ApiError
 from vlmesh.gateway.mesh.upstream import Vocabulary
@@ -208,7 +209,7 @@ def test_no_thinking_is_neutral_only_for_a_model_that_does_not_think(switch):
 )
 def test_a_context_error_of_lvm_names_only_its_own_parameters(body, param):
     request = lvm_request(LvmBody.model_validate(body))
-    image = PreparedImage(request.prompt.messages[0].parts[0], None, None, ImageSpan(runs=[{"length": 8}]))
+    image = PreparedImage(request.prompt.messages[0].parts[0], None, None, "", 0, ImageSpan(runs=[{"length": 8}]))
     with pytest.raises(ApiError, match=r"and the answer needs at least 1; send fewer images$") as error:
         sequence_request(request, Prompt([5] * 10, [image]), 0, Model(max_model_len=10), Vocabulary(), "")
     assert error.value.param == param

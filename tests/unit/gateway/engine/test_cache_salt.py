@@ -7,7 +7,8 @@ from types import SimpleNamespace
 import pytest
 
 from vlmesh.gateway.engine.choice import Choice
-from vlmesh.gateway.engine.prompts import PreparedImage, Prompt
+from vlmesh.gateway.engine.images import PreparedImage
+from vlmesh.gateway.engine.prompts import Prompt
 from vlmesh.gateway.engine.request import Image
 from vlmesh.gateway.errors import ApiError
 from vlmesh.gateway.mesh.upstream import OutageError, Upstream
@@ -64,6 +65,6 @@ def test_a_scheduler_that_would_ignore_the_salt_is_not_sent_the_prompt():
 def test_the_key_of_an_encoder_that_ignored_the_salt_is_not_used():
     encoder = SimpleNamespace(Prepare=lambda request, metadata: call(PrepareResponse(key="shared")))
     upstream = SimpleNamespace(encoder_for=lambda data: ("there", encoder))
-    image = PreparedImage(Image("", "image"), None, "mine")
+    image = PreparedImage(Image("", "image"), None, "mine", "tag", 0)
     with contextlib.ExitStack() as stack, pytest.raises(ApiError, match="encoder would ignore it"):
         asyncio.run(image._send(b"", upstream, stack))

@@ -79,7 +79,7 @@ def mock(monkeypatch):
 def read(*urls, **options):
     async def run():
         media = MediaConnector(MediaOptions(**{"allowed_media_domains": "A.test,*"} | options))
-        return [await media.read(url) for url in urls]
+        return await asyncio.gather(*map(media.read, urls))
 
     return asyncio.run(run())
 

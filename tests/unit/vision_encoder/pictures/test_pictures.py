@@ -18,7 +18,9 @@ from support.pictures import file_bytes, noise, turned
 from vlmesh.common.errors import BadInputError
 from vlmesh.models.families.idefics3 import Idefics3Vision
 from vlmesh.vision_encoder import encoder
+from vlmesh.vision_encoder.cutter import Cutter
 from vlmesh.vision_encoder.pictures import decoding
+from vlmesh.vision_encoder.tiles.queue import Place, TileQueue
 
 HEIC = GOLDEN / "heic"
 CLEAN = noise(96, 48)
@@ -266,8 +268,9 @@ def test_a_damaged_heic_or_avif_is_a_picture_or_a_clear_error(data, at, junk):
 
 def prepare(data):
     async def run():
-        tower = SimpleNamespace(arithmetic="float32")
-        async with encoder.Encoder(Idefics3Vision(16, 64, True, 4), tower, "r", 0, 10**6).prepare(data, None) as result:
+        cutter = Cutter(SimpleNamespace(cut=lambda picture, layout: [np.asarray(picture)]), "tower", 10**6)
+        holder = encoder.Encoder(Idefics3Vision(16, 64, True, 4), cutter, TileQueue(0), "tower", 0)
+        async with holder.prepare(data, None, "", Place("request", 0)) as result:
             return result
 
     return asyncio.run(run())

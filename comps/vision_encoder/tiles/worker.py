@@ -1,0 +1,55 @@
+"""Feeds this encoder's tower from the queue."""
+
+import asyncio
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from ...common.rpc.tensors import Array
+from .. import metrics
+from ..towers.base import Tower
+from .queue import Job, TileQueue
+
+
+class Worker:
+    def __init__(self, tower: Tower, queue: TileQueue, rows_per_tile: int) -> None:
+        self.batch_size = tower.batch_size
+        self.idle = asyncio.Event()
+        self.batch_seconds = 0.0
+        """What the latest batch took."""
+
+        self._tower = tower
+        self._queue = queue
+        self._rows_per_tile = rows_per_tile
+        self._thread = ThreadPoolExecutor(1, "tower")
+
+    async def run(self) -> None:
+        while True:
+            self.idle.set()
+            await self._queue.wait_for_tiles()
+            self.idle.clear()
+            while await self._encode(self._queue.take(self.batch_size)):
+                pass
+
+    async def _encode(self, jobs: list[Job]) -> int:
+        """Returns how many there were. A tile that the tower fails on costs only those who wait for it."""
+        try:
+            results = await asyncio.wrap_future(self._thread.submit(self._compute, jobs)) if jobs else []
+        except Exception as error:
+            if len(jobs) == 1:
+                self._queue.finish(jobs[0], error)
+            else:
+                for job in jobs:
+                    await self._encode([job])
+        else:
+            for job, rows in zip(jobs, results, strict=True):
+                self._queue.finish(job, rows)
+        return len(jobs)
+
+    def _compute(self, jobs: list[Job]) -> list[Array]:
+        started = time.perf_counter()
+        # Copies, or one tile in the cache could keep its whole batch alive.
+        results = [rows.copy() for rows in self._tower.encode([job.tile.pixels for job in jobs])]
+        self.batch_seconds = time.perf_counter() - started
+        metrics.BUSY.inc(self.batch_seconds)
+        metrics.TILES.inc(sum(map(len, results)) // self._rows_per_tile)
+        return results
