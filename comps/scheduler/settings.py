@@ -32,6 +32,13 @@ class SchedulerOptions(Settings):
     )
     max_num_seqs: int = Field(64, ge=1, description="The most sequences that run at once.")
     max_num_batched_tokens: int = Field(1024, ge=1, description="The most tokens in a step; longer prompts are cut.")
+    target_step_seconds: float | None = Field(
+        None,
+        ge=0,
+        le=3600,
+        description="How long a step with prompts should take while answers stream. 0 sizes steps by tokens alone. "
+        "Default: ten decoding steps, from 0.05 to 0.7.",
+    )
     max_queue_length: int = Field(1024, ge=1, description="The most sequences that wait; more get status 429.")
     steps_in_flight: int | None = Field(
         None, ge=1, description="Steps in the pipeline at once. Default: the stages that have cores of their own."

@@ -18,7 +18,7 @@ def cached_tokens(answer):
 
 @pytest.mark.parametrize("chunk_size", [1, 17, 255, 256, 257, 512])
 def test_chunks_that_cut_inside_an_image_change_no_answer(cluster, vlm_reference, chunk_size, flight):
-    api = cluster.schedule(2, f"--max-num-batched-tokens {chunk_size} {flight}")
+    api = cluster.schedule(2, f"--max-num-batched-tokens {chunk_size} --target-step-seconds 0 {flight}")
     messages = [user("look at", noise(300, 200), "and tell what is in this picture " + "0123456789" * 5)]
     assert api.post("/tokenize", messages=messages)["tokens"].count(tiny.CONTROL.index("<image>")) == 7 * 64
     answer = api.chat(messages)
@@ -63,6 +63,24 @@ def test_requests_that_differ_in_their_salt_share_no_prefix_and_no_image(cluster
 def test_the_prefix_cache_can_be_turned_off(cluster):
     api = cluster.schedule(2, "--no-enable-prefix-caching")
     assert [cached_tokens(api.complete(list(range(50, 150)))) for _ in range(2)] == [0, 0]
+
+
+@pytest.mark.parametrize("flags", ["", "--no-enable-prefix-caching"])
+def test_the_choices_of_a_request_compute_its_prompt_once(cluster, flags):
+    api = cluster.schedule(2, flags)
+    options = {"temperature": 1, "max_tokens": 12}
+    for prompt, more in ([50, 51, 52] * 100, {}), ([53, 54, 55] * 100, {"echo": True, "logprobs": 1}):
+        hits = api.metric("scheduler", HITS)
+        answer = api.complete(prompt, n=4, seed=7, **options, **more)
+        # A choice that scores reads no cache, so one that overtakes it is a second leader.
+        assert api.metric("scheduler", HITS) - hits in ((2 * 288, 3 * 288) if more else (3 * 288,))
+        assert cached_tokens(answer) == 0
+        for number, choice in enumerate(answer["choices"]):
+            (alone,) = api.complete(prompt, seed=7 + number, **options, **more)["choices"]
+            assert choice["token_ids"] == alone["token_ids"]
+            if more:
+                scores = alone["logprobs"]["token_logprobs"]
+                assert choice["logprobs"]["token_logprobs"] == pytest.approx(scores, abs=1e-3)
 
 
 @pytest.fixture(scope="module")

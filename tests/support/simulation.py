@@ -75,6 +75,7 @@ def random_sequence(rng, sequence_id, cross=False):
     sequence.pooling = kind if kind in ("mean", "last") else None
     if sequence.pooling or kind == "only scores":
         sequence.max_tokens = 0
+    sequence.cache_salt, sequence.request_id = rng.choice(["", "", "", "salt"]), rng.choice(["", "a", "a", "b"])
     return sequence
 
 
@@ -96,6 +97,9 @@ class Simulation:
             prefix_caching=rng.random() < 0.8,
             num_guesses=rng.choice([0, 1, 4]),
             max_extra_logit_rows=rng.choice([2, 64]),
+            target_step_seconds=rng.choice([None, None, 0, 1e-3]),
+            doubling_context=rng.choice([1, 100]),
+            parallel_steps=rng.choice([1, 4]),
         )
         self.batcher = Batcher(self.limits, 1, Counters())
         self.arrivals = deque(random_sequence(rng, number, cross) for number in range(rng.randint(1, 14)))
@@ -159,16 +163,23 @@ class Simulation:
                 for position, key in itertools.product(view.positions, view.keys):
                     inputs[position - chunk.start] = (inputs[position - chunk.start], ord(key))
             for position, value in enumerate(inputs, chunk.start):
-                self.cache[chunk.block_ids[position // size], position % size] = value
+                self.cache[chunk.block_ids[position // size], position % size] = value, self._scope(chunk.sequence)
         for index, chunk in enumerate(step.chunks):  # after all writes, so that two chunks in one block would show
-            inputs = [self.cache[chunk.block_ids[p // size], p % size] for p in range(chunk.end)]
+            inputs, scopes = zip(
+                *(self.cache[chunk.block_ids[p // size], p % size] for p in range(chunk.end)), strict=True
+            )
+            assert set(scopes) == {self._scope(chunk.sequence)}, "a chunk reads a block that it must not share"
             picked = self._pick(step, chunk, inputs) if chunk.samples else []
             tokens += picked[:1]
             scores = [(score(inputs[:end]), token) for end, token in enumerate(chunk.scored_ids, chunk.start + 1)]
             pooled = [score(inputs[: row + 1]) for row in range(chunk.end - chunk.num_pooled, chunk.end)]
             results[index] = ChunkResult(picked[1:], scores=scores, pooled=[sum(pooled)] if pooled else [])
         self.totals.update({"failed steps": failed, "images sent": len(step.new_images)})
-        self.results.append((self.batcher.epoch, step.number, tokens, "failed" if failed else "", results))
+        seconds = self.rng.choice([0, 1e-6, 1e3, *[0.3 * sum(len(chunk.token_ids) for chunk in step.chunks)] * 9])
+        self.results.append((self.batcher.epoch, step.number, tokens, "failed" if failed else "", results, seconds))
+
+    def _scope(self, sequence):
+        return sequence.cache_salt, self.limits.prefix_caching or sequence.request_id or sequence.id
 
     def _pick(self, step, chunk, inputs):
         if chunk.brings_history:
@@ -264,6 +275,7 @@ class Simulation:
                             chunk.sequence.num_prompt_tokens :
                         ]
                 assert sum(len(chunk.token_ids) for chunk in order.chunks) <= self.limits.max_num_batched_tokens
+        self.totals["waits for a leader"] += len(self.batcher._followers.shortest_lengths())
         in_pipeline = self.batcher.in_pipeline()
         assert len(in_pipeline) <= 1 or not any(sequence.isolated for sequence in in_pipeline)
         assert len(self.batcher.in_flight) <= self.limits.steps_in_flight

@@ -32,6 +32,7 @@ class Choice:
         self.token_ids: list[int] = []
         self.num_cached_tokens = 0
         self.prompt_logprobs: Sequence[Logprobs] = ()
+        self.begun = asyncio.Event()
         self._stop_token_ids = frozenset(request.stop_token_ids)
         self.wants_logprobs = request.sampling.HasField("top_logprobs")
         self._upstream = upstream
@@ -73,6 +74,7 @@ class Choice:
             if not num_before:
                 self.num_cached_tokens = response.num_cached_tokens
                 self.prompt_logprobs = self.prompt_logprobs or response.prompt_logprobs
+                self.begun.set()
             delta = self._accept(response, text, vocabulary)
             if num_new := len(delta.token_ids):
                 now = time.perf_counter()

@@ -17,7 +17,7 @@ from .events import Delta, Events, Usage
 from .logprobs import prompt_logprobs
 from .prompts import build_prompts
 from .request import Chat, Request
-from .sampling import sequence_request
+from .sampling import sequence_requests
 from .tool_parser import ToolDetokenizer, ToolParser
 
 
@@ -30,9 +30,9 @@ async def generate(request: Request, upstream: Upstream, options: GatewayOptions
         prompts = await build_prompts(request, output.tools, upstream, options, stack)
         stack.enter_context(metrics.OPEN_REQUESTS.track_inprogress())
         choices: list[Choice] = []
+        n = request.sampling.n
         for prompt in prompts:
-            for number in range(request.sampling.n):
-                sequence = sequence_request(request, prompt, number, upstream.mesh.model, vocabulary, output.grammar)
+            for sequence in sequence_requests(request, prompt, upstream.mesh.model, vocabulary, output.grammar):
                 choices.append(Choice(len(choices), upstream, stack, prompt, sequence))
         async with asyncio.TaskGroup() as tasks:
             for choice in choices:
@@ -43,12 +43,14 @@ async def generate(request: Request, upstream: Upstream, options: GatewayOptions
         def deltas(choice: Choice) -> AsyncIterator[Delta]:
             text = new_detokenizer(request, output, vocabulary, choice.prompt.follows_text)
             own = choice.deltas(text, vocabulary, arrived)
-            return _echoed(own, choice, text, upstream, vocabulary) if request.sampling.echo else own
+            scorer = choices[choice.index // n * n]
+            return _echoed(own, scorer, text, upstream, vocabulary) if request.sampling.echo else own
 
         async def events() -> Events:
             async for delta in _merged(list(map(deltas, choices)), stack) if len(choices) > 1 else deltas(choices[0]):
                 yield delta
-            num_cached = sum(choice.num_cached_tokens for choice in choices[:: request.sampling.n])
+            # What one choice took from another was still computed for this request.
+            num_cached = sum(min(c.num_cached_tokens for c in choices[i : i + n]) for i in range(0, len(choices), n))
             yield Usage(num_prompt, sum(len(choice.token_ids) for choice in choices), num_cached)
 
         yield events()
@@ -79,18 +81,19 @@ def new_detokenizer(request: Request, output: OutputFormat, vocabulary: Vocabula
 
 
 async def _echoed(
-    deltas: AsyncIterator[Delta], choice: Choice, text: Detokenizer, upstream: Upstream, vocabulary: Vocabulary
+    deltas: AsyncIterator[Delta], scorer: Choice, text: Detokenizer, upstream: Upstream, vocabulary: Vocabulary
 ) -> AsyncIterator[Delta]:
-    """Puts the prompt before the choice's first delta, which is when its logprobs have come."""
-    echo, token_ids = choice.prompt.text or "", choice.prompt.token_ids
-    if choice.prompt.text is None and vocabulary.pieces:
+    """Puts the prompt before a choice's first delta. Its logprobs come with that of `scorer`, the prompt's first."""
+    echo, token_ids = scorer.prompt.text or "", scorer.prompt.token_ids
+    if scorer.prompt.text is None and vocabulary.pieces:
         known = [token_id for token_id in token_ids if token_id < len(vocabulary.pieces)]
         echo = (await upstream.call_tokenizer("Decode", DecodeRequest(token_ids=known))).text
     text.num_characters = len(echo)
     first = await anext(deltas)
     first.text = echo + first.text
-    if choice.wants_logprobs:
-        first.logprobs = [*prompt_logprobs(vocabulary, echo, token_ids, choice.prompt_logprobs), *first.logprobs]
+    if scorer.wants_logprobs:
+        await scorer.begun.wait()
+        first.logprobs = [*prompt_logprobs(vocabulary, echo, token_ids, scorer.prompt_logprobs), *first.logprobs]
     yield first
     async for delta in deltas:
         yield delta

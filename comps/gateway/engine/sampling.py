@@ -1,5 +1,6 @@
 """From a request's sampling parameters, and the checkpoint's defaults for them, to the scheduler's."""
 
+import copy
 import secrets
 from collections.abc import Sequence
 
@@ -14,26 +15,31 @@ from .request import Request, SamplingParams
 _TINY = 1e-30  # anything smaller might arrive as 0, which the proto reads as "keep all tokens"
 
 
-def sequence_request(
-    request: Request, prompt: Prompt, number: int, model: Model, vocabulary: Vocabulary, grammar: str
-) -> GenerateRequest:
-    """For the choice with this number among those of its prompt. The prompt itself is added when it is sent."""
+def sequence_requests(
+    request: Request, prompt: Prompt, model: Model, vocabulary: Vocabulary, grammar: str
+) -> list[GenerateRequest]:
+    """For each choice of a prompt. The prompt itself is added when it is sent."""
     params, num_prompt = request.sampling, len(prompt.token_ids)
     wanted = params.max_tokens
     if wanted and params.clamp_max_tokens:
         wanted = min(wanted, max(model.max_model_len - num_prompt, 1))
     check_fits(prompt, None if params.clamp_max_tokens else wanted, model, request.names)
     ends = [*model.stop_token_ids, *vocabulary.stop_token_ids]
-    return GenerateRequest(
+    first = GenerateRequest(
         request_id=request.id,
         cache_salt=request.cache_salt,
-        sampling=_sampling(params, model, number),
+        sampling=_sampling(params, model),
         rules=_rules(params, model, grammar, ends),
         max_tokens=_default_max_tokens(model, num_prompt, params.default_max_tokens) if wanted is None else wanted,
         may_shorten=wanted is None,
         stop_token_ids=[*([] if params.ignore_eos else ends), *params.stop_token_ids],
         prompt_logprobs=wanted == 0 or (params.echo and params.logprobs is not None),
     )
+    others = [copy.copy(first) for _ in range(1, params.n)]
+    for number, other in enumerate(others, 1):
+        other.sampling.seed = (first.sampling.seed + number) % 2**64
+        other.prompt_logprobs = wanted == 0  # scoring cannot use cached blocks, so the first choice does it for all
+    return [first, *others]
 
 
 def _setting(params: SamplingParams, model: Model, name: str, neutral: float) -> float:
@@ -41,7 +47,7 @@ def _setting(params: SamplingParams, model: Model, name: str, neutral: float) ->
     return model.sampling_defaults.get(name, neutral) if given is None else given
 
 
-def _sampling(params: SamplingParams, model: Model, number: int) -> Sampling:
+def _sampling(params: SamplingParams, model: Model) -> Sampling:
     temperature, top_p = _setting(params, model, "temperature", 1), _setting(params, model, "top_p", 1)
     seed = secrets.randbits(64) if params.seed is None else params.seed
     return Sampling(
@@ -51,7 +57,7 @@ def _sampling(params: SamplingParams, model: Model, number: int) -> Sampling:
         min_p=_setting(params, model, "min_p", 0),
         typical_p=max(_setting(params, model, "typical_p", 1), _TINY),
         top_logprobs=params.logprobs,
-        seed=(seed + number) % 2**64,
+        seed=seed % 2**64,
     )
 
 

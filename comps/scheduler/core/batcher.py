@@ -10,8 +10,11 @@ from dataclasses import dataclass
 from itertools import zip_longest
 
 from .blocks import BlockPool
+from .followers import Followers
 from .images import ImageCacheManager, Prefetch, Release
+from .prompt_shares import PromptShares
 from .sequence import Sequence
+from .step_times import StepTimes, Work
 from .steps import PLAIN_RESULT, Chunk, ChunkResult, FinishReason, Output, Step
 
 
@@ -29,6 +32,15 @@ class Limits:
 
     max_extra_logit_rows: int
     """Rows of a step that need logits, beyond one per chunk. Guesses may take half, and scores the rest."""
+
+    target_step_seconds: float | None
+    """While answers stream. None follows the time of a decoding step, and 0 sizes steps by tokens alone."""
+
+    doubling_context: int
+    """A first guess at the context in which attention doubles a row's time."""
+
+    parallel_steps: int
+    """How many of the steps in flight the stages can compute at once."""
 
 
 @dataclass
@@ -50,6 +62,8 @@ class Batcher:
         self.counters = counters
         self.pool = BlockPool(limits.num_blocks, limits.block_size, limits.prefix_caching)
         self.image_cache = ImageCacheManager(limits.max_image_rows)
+        self.times = StepTimes(limits.target_step_seconds, limits.doubling_context, limits.parallel_steps)
+        self._followers = Followers(self.pool)
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
         self.in_flight: deque[Step] = deque()
@@ -72,6 +86,7 @@ class Batcher:
             self._evict(sequence)
         elif sequence in self.waiting:
             self.waiting.remove(sequence)
+            self._followers.forget(sequence)
 
     def image_fetched(self, epoch: int, ticket: int, error: str) -> list[Output]:
         key = self.image_cache.finish_prefetch(ticket, succeeded=not error) if epoch == self.epoch else None
@@ -85,12 +100,23 @@ class Batcher:
         return self._end(affected, FinishReason.IMAGE_LOST, error)
 
     def step_finished(
-        self, epoch: int, number: int, token_ids: list[int], error: str, results: Mapping[int, ChunkResult]
+        self,
+        epoch: int,
+        number: int,
+        token_ids: list[int],
+        error: str,
+        results: Mapping[int, ChunkResult],
+        seconds: float,
     ) -> list[Output]:
-        """Steps come back in order; any other is stale or a repeat, and is dropped. `results` are by chunk."""
+        """Steps come back in order; any other is stale or a repeat, and is dropped.
+
+        `results` are by chunk. `seconds` have passed since the oldest step in flight was sent.
+        """
         if epoch != self.epoch or not self.in_flight or self.in_flight[0].number != number:
             return []
         step = self.in_flight.popleft()
+        # The states of new images cost time that no row accounts for.
+        self.times.returned(seconds, is_typical=not (error or step.new_images))
         if error := error or step.mismatch(token_ids, results):
             self.image_cache.sent.difference_update(image.key for image in step.new_images)
             return self._end([chunk.sequence for chunk in step.chunks if chunk.is_current], FinishReason.ERROR, error)
@@ -124,46 +150,63 @@ class Batcher:
         return self.image_cache.update(in_use, self.running, self.waiting, self.pool.cached_until)
 
     def _admit(self) -> None:
-        while self.waiting and len(self.running) < self.limits.max_num_seqs:
-            sequence = self.waiting[0]
+        """In order of arrival. Others may pass a follower, but leave it a place among the running."""
+        num_followers = 0
+        while num_followers < min(len(self.waiting), self.limits.max_num_seqs - len(self.running)):
+            sequence = self.waiting[num_followers]
+            if self._followers.must_wait(sequence, self.running):
+                num_followers += 1
+                continue
             num_cached = self.pool.admit(sequence)
             if num_cached is None:
                 return
-            self.running.append(self.waiting.popleft())
+            del self.waiting[num_followers]
+            self.running.append(sequence)
             sequence.num_scheduled = sequence.num_computed = num_cached
             if sequence.num_cached is None:
                 sequence.num_cached = min(num_cached, sequence.num_prompt_tokens)
                 self.counters.prompt_tokens += sequence.num_prompt_tokens
                 self.counters.cached_tokens += sequence.num_cached
+        if not (self.limits.prefix_caching or self.waiting):
+            self.pool.forget_unused()
 
     def _next_chunks(self) -> list[Chunk]:
         """Decoding sequences first, so that a long prompt never stalls a stream; prompts fill what is left."""
-        budget, logit_rows = self.limits.max_num_batched_tokens, self.limits.max_extra_logit_rows
-        if any(sequence.isolated for sequence in self.in_pipeline()):
+        limits = self.limits
+        if any(chunk.sequence.isolated for step in self.in_flight for chunk in step.chunks):
             return []
-        for sequence in self.running:
-            if sequence.isolated and (end := self._chunk_end(sequence, budget, logit_rows)) > sequence.num_scheduled:
-                return [] if self.in_flight else [self._make_chunk(sequence, end)]
-        decoding = [sequence for sequence in self.running if sequence.is_decoding]
-        share = min(-(-len(decoding) // self.limits.steps_in_flight), budget)
+        prompts = [sequence for sequence in self.running if sequence.isolated and self._can_go_on(sequence)][:1]
+        if prompts and self.in_flight:
+            return []
+        decoding = [] if prompts else [sequence for sequence in self.running if sequence.is_decoding]
+        share = min(-(-len(decoding) // limits.steps_in_flight), limits.max_num_batched_tokens)
+        streams = self._stream_chunks(decoding, share)
+        budget = limits.max_num_batched_tokens - len(streams)
+        guess_rows = limits.max_extra_logit_rows // 2 if streams and limits.num_guesses else 0
+        prompts = prompts or [sequence for sequence in self.running if not sequence.is_decoding]
+        work, ends = Work(), {}
+        reaches = {sequence: self._reach(sequence) for sequence in prompts if self._can_go_on(sequence)}
+        if budget and reaches and self.times.takes_prompts(has_streams=bool(streams)):
+            # A prompt that is all in flight is about to stream.
+            hurried = bool(decoding) or any(p.max_tokens > 1 and p.num_scheduled == len(p.tokens) for p in prompts)
+            allowance = self.times.allowance(budget, share, hurried)
+            shares = PromptShares(self.times, allowance, limits.max_extra_logit_rows - guess_rows)
+            shares.share_out(reaches, self._followers.shortest_lengths())
+            work, ends = Work(0, shares.num_rows, shares.pairs), shares.ends
+            guess_rows = self.times.stream_rows_within(shares.seconds_left(), guess_rows)
+        self._add_guesses(streams, min(budget - work.prompt_rows, guess_rows))
+        chunks = streams + [self._make_chunk(sequence, end) for sequence, end in ends.items()]
+        if chunks:
+            self.times.sent(work._replace(stream_rows=sum(len(chunk.token_ids) for chunk in streams)))
+        return chunks
+
+    def _stream_chunks(self, decoding: list[Sequence], limit: int) -> list[Chunk]:
         chunks: list[Chunk] = []
         for sequence in decoding:
-            if len(chunks) == share:
+            if len(chunks) == limit:
                 break
-            can_go_on = sequence.blocks and self._chunk_end(sequence, 1, 1) > sequence.num_scheduled
-            if can_go_on and self._make_room(sequence):
+            if sequence.blocks and self._can_go_on(sequence) and self._make_room(sequence):
                 chunks.append(self._make_chunk(sequence, len(sequence.tokens)))
-        budget -= len(chunks)
-        streams = list(chunks)
-        logit_rows -= (guess_rows := logit_rows // 2 if streams and self.limits.num_guesses else 0)
-        for sequence in self.running:
-            if budget and not sequence.is_decoding:
-                end = self._chunk_end(sequence, budget, logit_rows)
-                if end > sequence.num_scheduled:
-                    budget -= end - sequence.num_scheduled
-                    chunks.append(self._make_chunk(sequence, end))
-                    logit_rows -= len(chunks[-1].scored_ids)
-        self._add_guesses(streams, min(budget, guess_rows))
         return chunks
 
     def _add_guesses(self, chunks: list[Chunk], budget: int) -> None:
@@ -190,10 +233,12 @@ class Batcher:
                 return False
         return True
 
-    def _chunk_end(self, sequence: Sequence, budget: int, logit_rows: int) -> int:
-        """How far a chunk may go: to the end of the budgets, or to the first use of an image that is not ready."""
-        start = sequence.num_scheduled
-        end = min(len(sequence.tokens), start + (min(budget, logit_rows) if sequence.scores_prompt else budget))
+    def _can_go_on(self, sequence: Sequence) -> bool:
+        return self._reach(sequence) > sequence.num_scheduled
+
+    def _reach(self, sequence: Sequence) -> int:
+        """How far a chunk may go: to the last token, or to the first use of an image that is not ready."""
+        start, end = sequence.num_scheduled, len(sequence.tokens)
         for image in sequence.images:
             if not self.image_cache.is_ready(image, start):
                 end = image.first_use(start, end)

@@ -7,13 +7,16 @@ from collections import OrderedDict
 from .sequence import Sequence
 
 
-def _root(salt: str) -> bytes:
+def _root(*scope: object) -> bytes:
     """Takes the place of the block before the first. With its prefix, no salt can spell what a block's hash covers."""
-    return hashlib.sha256(b"the cache salt is " + salt.encode()).digest()
+    return hashlib.sha256(b"the cache salt is " + repr(scope).encode()).digest()
 
 
 class BlockPool:
-    """Hands blocks to sequences. A published block is shared by reference count and never written again."""
+    """Hands blocks to sequences. A published block is shared by reference count and never written again.
+
+    Without prefix caching, only the sequences of one request share blocks.
+    """
 
     def __init__(self, num_blocks: int, block_size: int, prefix_caching: bool) -> None:
         self.num_blocks = num_blocks
@@ -35,6 +38,13 @@ class BlockPool:
     def cached_until(self, sequence: Sequence) -> int:
         """How many tokens `admit` would find cached now."""
         return len(self._cached_prefix(sequence)) * self.block_size
+
+    def common_until(self, sequence: Sequence, other: Sequence, start: int) -> int:
+        """The end of the blocks from `start` on that `sequence` could take once `other` has published them."""
+        index, end = start // self.block_size, min(self._most_hits(sequence), len(other.tokens) // self.block_size)
+        while index < end and self._hash(sequence, index) == self._hash(other, index):
+            index += 1
+        return index * self.block_size
 
     def admit(self, sequence: Sequence) -> int | None:
         """Gives a sequence blocks for all its known tokens. Returns how many tokens are cached, or None if full."""
@@ -58,8 +68,6 @@ class BlockPool:
 
     def publish(self, sequence: Sequence, start: int, end: int) -> None:
         """Offers the blocks that were filled by computing tokens `start` to `end`."""
-        if not self._prefix_caching:
-            return
         for index in range(start // self.block_size, end // self.block_size):
             digest, block = self._hash(sequence, index), sequence.blocks[index]
             if digest not in self._block_of:
@@ -75,22 +83,28 @@ class BlockPool:
                     self._empty.append(block)
         sequence.blocks = []
 
+    def forget_unused(self) -> None:
+        while self._evictable:
+            self._empty.append(self._evict())
+
     def _take(self) -> int:
-        if self._empty:
-            block = self._empty.pop()
-        else:
-            block, _ = self._evictable.popitem(last=False)
-            del self._block_of[self._hash_of.pop(block)]
+        block = self._empty.pop() if self._empty else self._evict()
         self._users[block] = 1
         return block
 
+    def _evict(self) -> int:
+        block, _ = self._evictable.popitem(last=False)
+        del self._block_of[self._hash_of.pop(block)]
+        return block
+
+    def _most_hits(self, sequence: Sequence) -> int:
+        """The last token is always computed, since its logits are needed."""
+        return 0 if sequence.needs_every_row else (len(sequence.tokens) - 1) // self.block_size
+
     def _cached_prefix(self, sequence: Sequence) -> list[int]:
         hits: list[int] = []
-        if sequence.needs_every_row:
-            return hits
-        # The last token is always computed, since its logits are needed.
-        while self._block_of and len(hits) < (len(sequence.tokens) - 1) // self.block_size:
-            block = self._block_of.get(self._hash(sequence, len(hits)))
+        for index in range(self._most_hits(sequence)):
+            block = self._block_of.get(self._hash(sequence, index))
             if block is None:
                 break
             hits.append(block)
@@ -102,7 +116,8 @@ class BlockPool:
         while len(hashes) <= index:
             start = len(hashes) * self.block_size
             end = start + self.block_size
-            digest = hashlib.sha256(hashes[-1] if hashes else _root(sequence.cache_salt))
+            request = None if self._prefix_caching else sequence.request_id or sequence.id
+            digest = hashlib.sha256(hashes[-1] if hashes else _root(sequence.cache_salt, request))
             digest.update(array("I", sequence.tokens[start:end]))
             digest.update(repr(sequence.image_slices(start, end)).encode())
             hashes.append(digest.digest())

@@ -107,6 +107,8 @@ class Sequence:
     cache_salt: str = ""
     """It shares blocks only with sequences that have the same."""
 
+    request_id: str = ""
+
     scores: list[Any] = field(default_factory=list, init=False)
     pooled: list[float] = field(default_factory=list, init=False)
     history_sent: bool = field(default=False, init=False)

@@ -14,6 +14,7 @@ from ..settings import SchedulerSettings
 log = logging.getLogger(__name__)
 
 MAX_IMAGE_ROWS = 16384
+DOUBLING_CONTEXT_PER_WIDTH = 4  # about 7 by the count of products, but attention does them more slowly
 
 
 def describe_model(settings: SchedulerSettings, model: Model, revision: str) -> pb.Model:
@@ -54,15 +55,19 @@ def narrow_model(full: pb.Model, plan: Plan) -> pb.Model:
 
 
 def batch_limits(plan: Plan) -> Limits:
-    settings = plan.settings
+    settings, parallel_steps = plan.settings, count_micro_batches(plan.statuses)
+    steps_in_flight = settings.steps_in_flight or parallel_steps
     return Limits(
         plan.num_blocks,
         BLOCK_SIZE,
         settings.max_num_seqs,
         settings.max_num_batched_tokens,
-        settings.steps_in_flight or count_micro_batches(plan.statuses),
+        steps_in_flight,
         plan.workload.max_cross_rows or MAX_IMAGE_ROWS,
         settings.enable_prefix_caching,
         settings.num_speculative_tokens if plan.step_version else 0,
         EXTRA_LOGIT_ROWS,
+        settings.target_step_seconds,
+        DOUBLING_CONTEXT_PER_WIDTH * plan.spec.hidden_size,
+        min(parallel_steps, steps_in_flight),
     )

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -61,6 +61,7 @@ class Pipeline:
         self.is_connected = False
         self._link = StageLink(plan.stages[0].status.address, plan.settings.failure_timeout, on_failure)
         self._callers: dict[Sequence, _Caller] = {}
+        self._sent_at: deque[float] = deque(maxlen=self.batcher.limits.steps_in_flight)
         self._connecting = asyncio.create_task(self._connect(on_connect))
 
     async def _connect(self, on_connect: Callable[[], None]) -> None:
@@ -80,8 +81,12 @@ class Pipeline:
             self._advance([])
 
     def on_result(self, result: stage_pb2.StepResult) -> None:
-        token_ids, chunks = list(result.token_ids), to_chunk_results(result)
-        self._advance(self.batcher.step_finished(result.epoch, result.number, token_ids, result.error, chunks))
+        if in_flight := len(self.batcher.in_flight):
+            seconds = time.perf_counter() - self._sent_at[-in_flight]
+            tokens, chunks = list(result.token_ids), to_chunk_results(result)
+            self._advance(
+                self.batcher.step_finished(result.epoch, result.number, tokens, result.error, chunks, seconds)
+            )
 
     def on_prefetched(self, result: pb.PrefetchResult) -> None:
         self._advance(self.batcher.image_fetched(result.epoch, result.ticket, result.error))
@@ -109,6 +114,7 @@ class Pipeline:
         # The next step leaves first, so that the stages work while tokens travel to their users.
         for order in self.batcher.schedule():
             if isinstance(order, Step):
+                self._sent_at.append(time.perf_counter())
                 self._link.send([stage_pb2.StepFrame(step=to_step(self.plan.epoch, order))])
             elif isinstance(order, Prefetch):
                 self.plan.stages[0].send(pb.Directive(prefetch=to_prefetch(self.plan.epoch, order)))

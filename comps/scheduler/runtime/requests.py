@@ -51,6 +51,7 @@ def to_sequence(
         scores_prompt=request.prompt_logprobs,
         pooling=_POOLINGS.get(request.pooling),
         cache_salt=request.cache_salt,
+        request_id=request.request_id,
     )
 
 

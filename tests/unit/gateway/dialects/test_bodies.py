@@ -12,7 +12,7 @@ from vlmesh.gateway.dialects.openai.schemas import ChatBody, CompletionBody, Emb
 from vlmesh.gateway.engine.generation import checked_format
 from vlmesh.gateway.engine.images import PreparedImage
 from vlmesh.gateway.engine.prompts import Prompt
-from vlmesh.gateway.engine.sampling import sequence_request
+from vlmesh.gateway.engine.sampling import sequence_requests
 from vlmesh.gateway.errors import ApiError
 from vlmesh.gateway.mesh.upstream import Vocabulary
 from vlmesh.v1.membership_pb2 import Model
@@ -63,7 +63,7 @@ def parsed(kind, **options):
 def sent(kind, defaults=None, **options):
     """What the scheduler gets."""
     model = Model(max_model_len=2000, sampling_defaults=defaults)
-    return sequence_request(parsed(kind, **options), Prompt([5]), 0, model, Vocabulary(), "")
+    return sequence_requests(parsed(kind, **options), Prompt([5]), model, Vocabulary(), "")[0]
 
 
 @pytest.mark.parametrize("kind", GENERATING)
@@ -211,5 +211,5 @@ def test_a_context_error_of_lvm_names_only_its_own_parameters(body, param):
     request = lvm_request(LvmBody.model_validate(body))
     image = PreparedImage(request.prompt.messages[0].parts[0], None, None, "", 0, ImageSpan(runs=[{"length": 8}]))
     with pytest.raises(ApiError, match=r"and the answer needs at least 1; send fewer images$") as error:
-        sequence_request(request, Prompt([5] * 10, [image]), 0, Model(max_model_len=10), Vocabulary(), "")
+        sequence_requests(request, Prompt([5] * 10, [image]), Model(max_model_len=10), Vocabulary(), "")
     assert error.value.param == param

@@ -172,7 +172,7 @@ def test_a_stage_holds_only_its_own_layers_of_the_images_that_are_held(folder, c
 def test_answers_equal_transformers_when_blocks_or_images_lack_room(folder, reference, chats, num_blocks, image_rows):
     """Four steps are in flight, with guesses, and each step is computed only when its result is due."""
     stages, length = Stages(folder, ["torch"] * 3, [1, 2, 2], num_blocks=num_blocks), 45
-    batcher = Batcher(Limits(num_blocks, BLOCK, 8, 5, 4, image_rows, True, 3, EXTRA_LOGIT_ROWS), 1, Counters())
+    batcher = Batcher(Limits(num_blocks, BLOCK, 8, 5, 4, image_rows, True, 3, EXTRA_LOGIT_ROWS, 0, 1, 1), 1, Counters())
     states = {key: rows for chat in chats.values() for key, rows in chat.states.items()}
     sequences = []
     for number, (name, chat) in enumerate(chats.items()):
@@ -193,7 +193,7 @@ def test_answers_equal_transformers_when_blocks_or_images_lack_room(folder, refe
             sent += [image.key for image in step.new_images]
             assert sum(len(states[key]) for key in step.held_images) <= image_rows
             result = Sampler(None).sample(step, run(stages, step, states))
-            batcher.step_finished(batcher.epoch, step.number, list(result.token_ids), "", to_chunk_results(result))
+            batcher.step_finished(batcher.epoch, step.number, list(result.token_ids), "", to_chunk_results(result), 1)
     for sequence, parts in zip(sequences, CHATS.values(), strict=True):
         assert sequence.tokens[-length:] == reference.chat([user(*parts)], length)
     assert (batcher.counters.preemptions > 0) == (num_blocks == 5)

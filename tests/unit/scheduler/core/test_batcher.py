@@ -12,6 +12,7 @@ from vlmesh.scheduler.core.steps import Step
 def make_batcher(**overrides):
     limits = {"num_blocks": 64, "block_size": 4, "max_num_seqs": 16, "max_num_batched_tokens": 64}
     limits |= {"steps_in_flight": 1, "max_image_rows": 100, "prefix_caching": True}
+    limits |= {"target_step_seconds": 0, "doubling_context": 1, "parallel_steps": 1}
     return Batcher(Limits(**limits | overrides, num_guesses=0, max_extra_logit_rows=0), 1, Counters())
 
 
@@ -22,7 +23,7 @@ def add(batcher, tokens, images=(), max_tokens=10):
 
 
 def finish(batcher, step):
-    return batcher.step_finished(1, step.number, [7] * sum(chunk.samples for chunk in step.chunks), "", {})
+    return batcher.step_finished(1, step.number, [7] * sum(chunk.samples for chunk in step.chunks), "", {}, 1)
 
 
 def run_to_end(batcher):
@@ -40,7 +41,9 @@ def run_to_end(batcher):
 def test_random_schedules_give_solo_answers_and_leak_nothing():
     totals = simulate(range(1000))
     assert min(totals[name] for name in ("preemptions", "cached tokens", "epochs lost", "isolated")) > 30
-    assert min(totals[name] for name in ("right guesses", "images sent", "scored", "pooled")) > 100
+    assert (
+        min(totals[name] for name in ("right guesses", "images sent", "scored", "pooled", "waits for a leader")) > 100
+    )
     assert totals["guesses"] > totals["right guesses"] + 100
 
 
