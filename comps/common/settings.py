@@ -83,8 +83,8 @@ class ModelOptions(Settings):
 class PrecisionOptions(Settings):
     dtype: DTypeName = Field(
         "auto",
-        description="What weights are rounded to. auto follows the hardware: 16-bit arithmetic on a GPU or on a CPU "
-        "with bfloat16, else float32; a vision tower takes 16 bits only if its publisher does. "
+        description="What weights are rounded to. auto leaves them as they are stored on a CPU, and takes 16 bits on a "
+        "GPU, where a vision tower does so only if its publisher does. "
         "float32 means float32 everywhere, KV cache and wire included.",
     )
 

@@ -64,9 +64,7 @@ _IN_ORDER_OF_PREFERENCE = (
         cpu_runtime_bytes=130_000_000,
         exact=False,
         unavailable=lambda _: kernels.unavailable(),
-        suits=lambda wanted: (
-            bool(wanted.quantization) and wanted.stored != "int8"
-        ),  # it would widen those weights, or round them again
+        suits=lambda wanted: wanted.stored != "int8",  # it would widen those weights, or round them again
     ),
     BackendInfo(
         "openvino",

@@ -1,16 +1,17 @@
 """Turns named weights into the matrices and norms that the kernels read."""
 
 from collections.abc import Callable
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 
 from ...common.rpc.tensors import Array
 from ...kernels.api import Pointer, ffi
-from ...kernels.library import Kernels
+from ...kernels.library import FORMATS, Kernels
 from ..ops import Linear, Norm
 
-Storage = Literal["int8", "int4"]
+Storage = Literal["stored", "bfloat16", "float16", "int8", "int4"]
+"""What a matrix is held as. Only the first rounds nothing."""
 
 _VALUES_PER_READ = 1 << 20
 _BITS = {"int8": 8, "int4": 4}
@@ -31,7 +32,7 @@ class Packer:
     def __init__(self, kernels: Kernels, weights: Weights, storage: Callable[[Linear], Storage]) -> None:
         self._kernels, self._weights, self._storage = kernels, weights, storage
         self._vectors: list[Pointer] = []
-        self._matrices: list[tuple[Pointer, Linear]] = []
+        self._matrices: list[tuple[Pointer, Linear, np.dtype[Any] | None]] = []
 
     def norm(self, norm: Norm | None, width: int) -> dict[str, Pointer]:
         """A part that it lacks stays NULL."""
@@ -53,19 +54,28 @@ class Packer:
             raise ValueError(f"{', '.join(linear.modules)} of shapes {shapes} do not fit {num_inputs} inputs")
         num_outputs = shapes[0][0] if gated else sum(shape[0] for shape in shapes)
         matrix = ffi.new("Matrix *", {"num_outputs": num_outputs, "num_inputs": num_inputs, "gated": gated})
-        matrix.bits = _BITS[self._storage(linear)]
-        self._matrices.append((matrix, linear))
+        if (storage := self._storage(linear)) in _BITS:
+            matrix.bits, dtype = _BITS[storage], None
+        else:
+            dtype = self._stored_dtype(linear) if storage == "stored" else np.dtype(storage)
+            matrix.bits, matrix.format = 8 * dtype.itemsize, FORMATS[dtype]
+        self._matrices.append((matrix, linear, dtype))
         return matrix
 
     def pack(self) -> int:
         """Lays the matrices out in the order of their use, and fills them. Returns the bytes of all weights."""
-        num_bytes = self._kernels.place([matrix for matrix, _ in self._matrices])
-        for matrix, linear in self._matrices:
-            self._fill(matrix, linear)
+        num_bytes = self._kernels.place([matrix for matrix, _, _ in self._matrices])
+        for matrix, linear, dtype in self._matrices:
+            self._fill(matrix, linear, dtype)
         del self._weights  # which may be whole tensors in memory
         return num_bytes + sum(map(ffi.sizeof, self._vectors))
 
-    def _fill(self, matrix: Pointer, linear: Linear) -> None:
+    def _stored_dtype(self, linear: Linear) -> np.dtype[Any]:
+        """Only float32 holds a mixture of types."""
+        dtypes = {self._weights.read_rows(f"{module}.weight", range(1)).dtype for module in linear.modules}
+        return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
+
+    def _fill(self, matrix: Pointer, linear: Linear, dtype: np.dtype[Any] | None) -> None:
         """Reads a block of rows at a time, so that loading needs little more memory than its result."""
         weights, step, done = self._weights, max(_VALUES_PER_READ // matrix.num_inputs, 64), 0
         for module in linear.modules:
@@ -74,5 +84,5 @@ class Packer:
             for start in range(0, height, step):
                 rows = range(start, min(start + step, height))
                 biases = weights.read_rows(bias, rows) if bias in weights else None
-                self._kernels.pack(matrix, done + start, weights.read_rows(name, rows), biases)
+                self._kernels.pack(matrix, done + start, np.asarray(weights.read_rows(name, rows), dtype), biases)
             done += height

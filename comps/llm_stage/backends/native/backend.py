@@ -28,7 +28,7 @@ class NativeBackend(Backend):
         def storage(linear: Linear) -> Storage:
             if precision.quantization and linear in delicate:
                 return "int8"
-            return precision.quantization or "int8"
+            return precision.quantization or precision.weights or "stored"
 
         record = partial(Program, Kernels(config.num_threads), weights, spec.hidden_size, storage=storage)
         self._layers = record(stack)

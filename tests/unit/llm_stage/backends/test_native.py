@@ -24,6 +24,8 @@ pytestmark = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unav
 
 BLOCK, NUM_BLOCKS = 32, 64
 EXACT = Precision("float32", "float32", "float32", 4)
+STORED = Precision(None, "float32", "float16", 4)
+BFLOAT16 = Precision("bfloat16", "float32", "float16", 2)
 INT8 = Precision(None, "float32", "float16", 1, "int8")
 INT4 = Precision(None, "float32", "float16", 0.5, "int4")
 LLAMA = DecoderSpec(2, 128, 192, 6, 2, 64, 320, 4096, 1e-5, RopeSpec(10000.0))
@@ -125,7 +127,12 @@ def errors(ours, expected):
 
 # A product is off by 1 to 1.4% at int8 and by 9% at int4 (test_kernels.py). Those of two layers and the head add up,
 # as independent errors do, to between two and three times as much, and the worst of 600 rows has twice that.
-@pytest.mark.parametrize(("precision", "typical"), [(INT8, 0.035), (INT4, 0.25)], ids=["int8", "int4"])
+# bfloat16 rounds a weight by 0.16%, and on some CPUs the rows too. As stored, only attention rounds.
+@pytest.mark.parametrize(
+    ("precision", "typical"),
+    [(STORED, 5e-4), (BFLOAT16, 0.007), (INT8, 0.035), (INT4, 0.25)],
+    ids=["32", "16", "8", "4"],
+)
 @pytest.mark.parametrize("name", SPECS)
 def test_logits_are_those_of_torch_but_for_rounding(instruction_set, name, precision, typical):
     spec, lengths = SPECS[name], (530, 1, 70)
@@ -135,7 +142,7 @@ def test_logits_are_those_of_torch_but_for_rounding(instruction_set, name, preci
     assert off.max() < 2 * typical
 
 
-@pytest.mark.parametrize("precision", [INT8, INT4], ids=["int8", "int4"])
+@pytest.mark.parametrize("precision", [BFLOAT16, INT8, INT4], ids=["16", "8", "4"])
 @pytest.mark.parametrize("name", SPECS)
 def test_a_row_does_not_depend_on_chunks_neighbours_threads_or_stages(instruction_set, name, precision):
     spec = SPECS[name]
