@@ -1,6 +1,8 @@
 PYTHON ?= python3
 MODEL ?= HuggingFaceTB/SmolVLM-256M-Instruct
 ARGS ?=
+RESULTS ?= gpu-results
+STEPS ?=
 SEEDS ?= 0 10000
 
 BIN := .venv/bin
@@ -101,7 +103,7 @@ gpu-kit: .venv/installed
 	$(BIN)/python scripts/gpu_kit.py gather
 
 gpu-check:
-	$(PYTHON) scripts/gpu_kit.py python benchmarks/gpu.py $(STEPS) $(ARGS)
+	$(PYTHON) scripts/gpu_kit.py python benchmarks/gpu.py --results $(RESULTS) $(STEPS) $(ARGS)
 
 simulate: .venv/installed
 	$(BIN)/python tests/support/simulation.py $(SEEDS)

@@ -20,6 +20,9 @@ class Section:
     chart: dict[str, dict[str, Figure]] = field(default_factory=dict)
     """Output tokens per second, by panel and by contestant."""
 
+    hardware: str = ""
+    """If it was not measured on this CPU."""
+
     def table(self, *header: str) -> list[list[str]]:
         """Append the rows to it."""
         self.tables.append([list(header), ["-"] * len(header)])
@@ -32,7 +35,7 @@ class Section:
             return "|" + "-|" * len(row) if set(row) == {"-"} else "| " + " | ".join(row) + " |"
 
         tables = ["".join(line(row) + "\n" for row in table) for table in self.tables]
-        return "\n".join([*tables, f"*{_hardware()}*\n"])
+        return "\n".join([*tables, f"*{self.hardware or _hardware()}*\n"])
 
 
 def _hardware() -> str:
