@@ -4,9 +4,11 @@ import ctypes
 import functools
 import json
 import logging
+import os
 import subprocess
 import sys
 from dataclasses import dataclass
+from importlib import metadata
 
 from . import runtimes
 from .errors import VlmeshError
@@ -80,3 +82,11 @@ def select_gpus(settings: DeviceSettings, count: int) -> tuple[Gpu, ...]:
     if not len(indexes) == len(set(indexes)) == count or max(indexes) >= len(gpus):
         raise VlmeshError(f"{count} different GPU(s) are needed, but {indexes} were chosen of {len(gpus)} visible")
     return tuple(gpus[index] for index in indexes)
+
+
+def pin_exact_sizes() -> None:
+    """Keeps torch from rounding pinned tensors up to a power of two. An older one would refuse to start instead."""
+    if tuple(map(int, metadata.version("torch").split(".")[:2])) >= (2, 16):
+        os.environ.setdefault("PYTORCH_ALLOC_CONF", "pinned_max_round_threshold_mb:1")
+    else:
+        log.warning("before torch 2.16, offloaded layers may take up to twice their size in host memory")

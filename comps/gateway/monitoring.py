@@ -87,5 +87,6 @@ def _member(member: pb.Member) -> dict[str, Any]:
             "weight_bytes": stage.weight_bytes,
             "kv_cache_bytes": stage.kv_cache_bytes,
             "busy_seconds": stage.busy_seconds,
+            "fallbacks": list(stage.fallbacks),
         }
     return entry

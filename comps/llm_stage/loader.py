@@ -3,10 +3,9 @@
 import gc
 import importlib
 import logging
-import os
 
 from ..common import host
-from ..common.devices import select_gpus
+from ..common.devices import pin_exact_sizes, select_gpus
 from ..common.errors import VlmeshError, one_line
 from ..common.rpc.versions import VERSION
 from ..models.checkpoint import Checkpoint
@@ -43,8 +42,8 @@ class Loader:
         self.checksums: dict[str, int] = {}
         """Of the layers that it loaded last, and of the tokenizer's files. A hub's commit needs none."""
 
-        if settings.cpu_offload_gb and gpus:  # torch would round each pinned tensor up to a power of two
-            os.environ.setdefault("PYTORCH_ALLOC_CONF", "pinned_max_round_threshold_mb:1")
+        if settings.cpu_offload_gb and gpus:
+            pin_exact_sizes()
         import_backend(self._setup.backend, num_ranks)  # now, so that a standby need not when streams wait for it
         if gpus and settings.dtype in ("auto", "bfloat16") and self._setup.precision.arithmetic == "float16":
             log.warning("%s has no bfloat16, so this stage computes in float16", gpus[0].name)
@@ -63,6 +62,7 @@ class Loader:
             index=self._settings.stage_index,
             spare=self._settings.spare,
             step_version=VERSION,
+            arithmetic=f"DTYPE_{self._setup.precision.arithmetic.upper()}",
         )
 
     def failure(self, silence_s: float) -> str:

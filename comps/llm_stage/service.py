@@ -51,6 +51,7 @@ class Stage:
         self._status.weight_bytes = runner.weight_bytes if runner else 0
         self._status.num_blocks = runner.num_blocks if runner else 0
         self._status.kv_cache_bytes = runner.num_blocks * runner.backend.block_bytes if runner else 0
+        self._status.fallbacks[:] = runner.backend.fallbacks if runner else ()
         if is_preload:
             self._status.preloaded.CopyFrom(assignment.layers)
             self._endpoint.set_state(pb.STATE_STANDBY)

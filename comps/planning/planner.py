@@ -14,6 +14,7 @@ from .layer_split import ranges_of
 WANTED_CONTEXT = 8192
 SHORTEST_CONTEXT = 512
 WANTED_RESIDENT_IMAGES = 8
+STEP_TOKENS, GPU_STEP_TOKENS = 1024, 2048
 _MOST_STATE_BYTES = 3 << 30  # a tensor on the wire has at most 4 GiB
 
 
@@ -25,7 +26,7 @@ class PlanOptions(Protocol):
     @property
     def max_num_seqs(self) -> int: ...
     @property
-    def max_num_batched_tokens(self) -> int: ...
+    def max_num_batched_tokens(self) -> int | None: ...
     @property
     def max_resident_images(self) -> int | None: ...
     def manual_split(self) -> list[range] | None: ...
@@ -54,22 +55,27 @@ class Split:
 
 
 def plan_layers(spec: DecoderSpec, stages: Sequence[Capacity], options: PlanOptions) -> Split:
-    """Until a split fits, the images held for cross-attention are halved and then the context, unless given."""
+    """Until a split fits, it halves what was not given: a GPU's step, the images held, and then the context."""
     num_images = options.max_resident_images or WANTED_RESIDENT_IMAGES
     if num_images * spec.max_image_rows * spec.hidden_size * 4 > _MOST_STATE_BYTES:
         most = _MOST_STATE_BYTES // (spec.max_image_rows * spec.hidden_size * 4)
         raise VlmeshError(f"--max-resident-images may be {most} at most, since one step may carry them all")
     context = options.max_model_len or min(spec.default_context, WANTED_CONTEXT)
+    on_gpus = all(stage.on_gpu for stage in stages)
+    step_tokens = options.max_num_batched_tokens or (GPU_STEP_TOKENS if on_gpus else STEP_TOKENS)
     while True:
         workload = Workload(
-            max_step_tokens=min(options.max_num_batched_tokens, options.max_num_seqs * context),
-            max_num_seqs=min(options.max_num_seqs, options.max_num_batched_tokens),
+            max_step_tokens=min(step_tokens, options.max_num_seqs * context),
+            max_num_seqs=min(options.max_num_seqs, step_tokens),
             context=context,
             max_cross_rows=num_images * spec.max_image_rows,
         )
         split = Split.of(spec, stages, workload, options.manual_split() or split_layers(spec, stages, workload))
         if split.fits:
             break
+        if step_tokens > STEP_TOKENS and not options.max_num_batched_tokens:
+            step_tokens //= 2
+            continue
         if spec.cross_layers and num_images > 1 and not options.max_resident_images:
             num_images //= 2
             continue

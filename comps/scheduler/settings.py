@@ -22,7 +22,10 @@ def _check_redis_url(url: str) -> str:
 
 class SchedulerOptions(Settings):
     pipeline_parallel_size: int | None = Field(
-        None, ge=1, description="The number of stages. Default: what --layer-split or --backend lists, else 2."
+        None,
+        ge=1,
+        description="The number of stages. Default: what --layer-split or --backend lists, else 2; "
+        "for `serve` and `plan`, 1 where two would share a GPU.",
     )
     layer_split: Annotated[str, AfterValidator(_check_split)] | None = Field(
         None, description="Layers per stage (19,11) or their ranges (0:19,19:30). Default: balanced by cost."
@@ -31,7 +34,9 @@ class SchedulerOptions(Settings):
         None, ge=2, description="The most tokens in prompt and answer. Default: the model's context, or what fits."
     )
     max_num_seqs: int = Field(64, ge=1, description="The most sequences that run at once.")
-    max_num_batched_tokens: int = Field(1024, ge=1, description="The most tokens in a step; longer prompts are cut.")
+    max_num_batched_tokens: int | None = Field(
+        None, ge=1, description="The most tokens in a step; longer prompts are cut. Default: 1024, on GPUs 2048."
+    )
     target_step_seconds: float | None = Field(
         None,
         ge=0,

@@ -137,7 +137,7 @@ class Workload(_message.Message):
     def __init__(self, max_step_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., context: _Optional[int] = ..., max_cross_rows: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
-    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images", "spare", "preloaded", "load_seconds", "step_version")
+    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images", "spare", "preloaded", "load_seconds", "step_version", "arithmetic", "fallbacks")
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -158,6 +158,8 @@ class StageStatus(_message.Message):
     PRELOADED_FIELD_NUMBER: _ClassVar[int]
     LOAD_SECONDS_FIELD_NUMBER: _ClassVar[int]
     STEP_VERSION_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_FIELD_NUMBER: _ClassVar[int]
+    FALLBACKS_FIELD_NUMBER: _ClassVar[int]
     backend: str
     capacity: Capacity
     devices: _containers.RepeatedScalarFieldContainer[str]
@@ -178,7 +180,9 @@ class StageStatus(_message.Message):
     preloaded: LayerRange
     load_seconds: float
     step_version: int
-    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ..., spare: _Optional[bool] = ..., preloaded: _Optional[_Union[LayerRange, _Mapping]] = ..., load_seconds: _Optional[float] = ..., step_version: _Optional[int] = ...) -> None: ...
+    arithmetic: _tensor_pb2.DType
+    fallbacks: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ..., spare: _Optional[bool] = ..., preloaded: _Optional[_Union[LayerRange, _Mapping]] = ..., load_seconds: _Optional[float] = ..., step_version: _Optional[int] = ..., arithmetic: _Optional[_Union[_tensor_pb2.DType, str]] = ..., fallbacks: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Report(_message.Message):
     __slots__ = ("status", "result", "prefetched", "link_failure")

@@ -43,3 +43,6 @@ def print_mesh(mesh: Json) -> None:
     store = mesh["store"] if mesh["store"] == "memory" else f"Redis at {mesh['store']}"
     print(one_line(f"{mesh['model']}: context {mesh['max_model_len']}, epoch {mesh['epoch']}, store {store}"))
     Console(markup=False, emoji=False, highlight=False, width=140).print(table)
+    for member in mesh["members"]:
+        for reason in member.get("fallbacks", ()):
+            print(one_line(f"{member['role']} {member['index']} fell back: {reason}"))

@@ -51,6 +51,8 @@ class Planner:
         elif self._sizes and not options.layer_split:
             whole_stages = max(len(self._sizes) // options.tensor_parallel_size, 1)
             listed = whole_stages if len(self._sizes) > 1 else self.fewest_stages()
+        elif not options.layer_split and 0 < len(self._machine.gpus) < 2 * options.tensor_parallel_size:
+            listed = 1  # stages that share a GPU would each read their weights for half the batch
         options = options.model_copy(update={"pipeline_parallel_size": options.pipeline_parallel_size or listed})
         return options.count_stages(self._spec.num_layers, self._spec.max_positions)
 

@@ -1,5 +1,6 @@
 """What a stage asks of a back end."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
@@ -81,6 +82,9 @@ class Backend(Protocol):
     weight_bytes: int
     block_bytes: int
     """The size of one KV block over all the stage's layers."""
+
+    fallbacks: Sequence[str] = ()
+    """Why it does without a fused kernel or a CUDA graph, a line for each. Complete once `allocate` has returned."""
 
     def allocate(self, num_blocks: int) -> None:
         """Makes the KV pool. Call it before `forward`."""

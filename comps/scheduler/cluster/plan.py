@@ -7,6 +7,7 @@ from ...models.spec import DecoderSpec
 from ...planning.footprint import BLOCK_SIZE, Footprint
 from ...planning.planner import max_pool_blocks, plan_layers
 from ...v1 import membership_pb2 as pb
+from ...v1.tensor_pb2 import DTYPE_FLOAT32, DType
 from ..settings import SchedulerSettings
 from .members import Peer
 
@@ -43,6 +44,14 @@ class Plan:
         """The last stage's, since it does the sampling."""
         return self.stages[-1].status.stage.step_version
 
+    @property
+    def wire_dtype(self) -> str:
+        """By default float32, unless all stages are on GPUs and compute in one narrower type."""
+        if self.settings.dtype != "auto":
+            return f"DTYPE_{self.settings.dtype.upper()}"
+        first, *others = {status.arithmetic if status.capacity.on_gpu else DTYPE_FLOAT32 for status in self.statuses}
+        return DType.Name(first if first and not others else DTYPE_FLOAT32)
+
     def has_room(self, peer: Peer, index: int) -> bool:
         return Footprint.of_layers(self.spec, peer.status.stage.capacity, self.workload, self.layers[index]).fits
 
@@ -53,7 +62,7 @@ class Plan:
             layers=pb.LayerRange(first=self.layers[index].start, end=self.layers[index].stop),
             next_address=self.stages[index + 1].status.address if index + 1 < len(self.stages) else "",
             block_size=BLOCK_SIZE,
-            wire_dtype="DTYPE_FLOAT32" if self.settings.dtype == "auto" else f"DTYPE_{self.settings.dtype.upper()}",
+            wire_dtype=self.wire_dtype,
             max_model_len=self.settings.max_model_len or self.spec.default_context,
             max_num_blocks=max_pool_blocks(self.spec, self.settings),
             workload=self.workload,

@@ -61,7 +61,7 @@ def batch_limits(plan: Plan) -> Limits:
         plan.num_blocks,
         BLOCK_SIZE,
         settings.max_num_seqs,
-        settings.max_num_batched_tokens,
+        plan.workload.max_step_tokens,
         steps_in_flight,
         plan.workload.max_cross_rows or MAX_IMAGE_ROWS,
         settings.enable_prefix_caching,

@@ -107,9 +107,25 @@ def test_ranks_take_gpus_in_order_and_the_encoder_a_spare_one(config):
 
 
 def test_stages_on_one_gpu_share_what_the_encoder_leaves_and_fill_it_with_kv(config):
-    plan = layout(config("2B"), cards(1), gpu_memory_utilization=0.5)
+    plan = layout(config("2B"), cards(1), gpu_memory_utilization=0.5, pipeline_parallel_size=2)
     used = sum(footprint.fixed_bytes + footprint.pool_bytes for footprint in plan.footprints)
     assert used + plan.encoder.needed_bytes == pytest.approx(12 * GIB, abs=10)
+
+
+@pytest.mark.parametrize(
+    ("num_gpus", "flags", "num_stages"),
+    [
+        (1, {}, 1),
+        (2, {}, 2),
+        (8, {}, 2),
+        (3, {"tensor_parallel_size": 2}, 1),
+        (4, {"tensor_parallel_size": 2}, 2),
+        (1, {"layer_split": "8,8,8"}, 3),
+        (1, {"backend": "torch,torch"}, 2),
+    ],
+)
+def test_stages_share_a_gpu_only_when_asked_to(config, num_gpus, flags, num_stages):
+    assert len(layout(config("2B"), cards(num_gpus), **flags).stages) == num_stages
 
 
 def test_a_card_without_bfloat16_gets_float16(config):

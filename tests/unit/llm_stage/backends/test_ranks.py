@@ -3,6 +3,7 @@
 import contextlib
 import subprocess
 import sys
+import tempfile
 
 import psutil
 import pytest
@@ -63,6 +64,14 @@ def test_a_rank_starts_although_the_current_folder_cannot_be_entered(tiny_text, 
     folder.rmdir()  # a folder without permissions would not stop root
     with contextlib.closing(Stages(tiny_text, ["torch"], [4], devices=("cpu",) * 2)) as stages:
         assert not stages.runners[0].backend.failure(60)
+
+
+def test_the_ranks_store_lives_as_long_as_their_group(tiny_text, tmp_path, monkeypatch):
+    """NCCL's monitor polls it. gloo has none, and would not notice."""
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with contextlib.closing(stages := Stages(tiny_text, ["torch"], [4], devices=("cpu",) * 2)):
+        assert list(tmp_path.glob("vlmesh-*/store"))
+    assert stages.runners and not list(tmp_path.glob("vlmesh-*"))
 
 
 def test_a_rank_that_is_frozen_or_dead_is_named(tiny_text):
