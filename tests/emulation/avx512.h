@@ -5,6 +5,9 @@
 #include <simde/x86/avx512.h>
 #undef _GNU_SOURCE
 
+#undef _mm512_madd_epi16  // Debian 12's alias has the wrong arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
+
 #define __AVX512F__ 1
 #define __AVX512BW__ 1
 #ifdef EMULATED_avx512vnni
@@ -16,12 +19,17 @@
 
 #define ACCUMULATE(instruction, intrinsic, sums, a, b) sums = EMULATE_##intrinsic(sums, a, b)
 #define EMULATE_dpbusd_epi32(sums, a, b) dot_bytes(sums, a, b)
+#define EMULATE_dpwssd_epi32(sums, a, b) dot_shorts(sums, a, b)
 #define EMULATE_dpbf16_ps(sums, a, b) dot_bfloat16s(sums, (__m512i)(a), (__m512i)(b))
 #define KEEP_IN_REGISTER(x)
 
 // Not inlined, since unrolled loops of them would take minutes to compile.
 static __attribute__((noinline, unused)) __m512i dot_bytes(__m512i sums, __m512i a, __m512i b) {
     return _mm512_dpbusd_epi32(sums, a, b);
+}
+
+static __attribute__((noinline, unused)) __m512i dot_shorts(__m512i sums, __m512i a, __m512i b) {
+    return _mm512_add_epi32(sums, _mm512_madd_epi16(a, b));
 }
 
 static __attribute__((noinline, unused)) __m512 dot_bfloat16s(__m512 sums, __m512i a, __m512i b) {

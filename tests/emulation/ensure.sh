@@ -1,5 +1,5 @@
 #!/bin/bash
-# Sees to what run.py needs, on Debian: `ensure.sh simde`, or `ensure.sh arm`, which leaves .tools/arm64/python.
+# Sees to what run.py needs, on Debian: `ensure.sh simde`, or `ensure.sh arm`, which leaves an ARM Python in .tools/arm64.
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 
@@ -18,7 +18,8 @@ fi
 { command -v qemu-aarch64 && command -v aarch64-linux-gnu-gcc; } >/dev/null ||
     install qemu-user gcc-aarch64-linux-gnu libc6-dev-arm64-cross
 root="$PWD/.tools/arm64"
-cmp -s constraints.txt "$root/constraints.txt" && exit
+recipe="$(cat tests/emulation/ensure.sh constraints.txt | cksum)"
+[ "$(cat "$root/recipe" 2>/dev/null)" != "$recipe" ] || exit 0
 
 # An apt with a state of its own, which only downloads: the system's architectures stay as they are.
 rm -rf "$root"
@@ -32,15 +33,18 @@ for package in "$root"/apt/archives/*.deb; do dpkg-deb --extract "$package" "$ro
 rm -rf "$root/apt"
 [ -e "$root/lib" ] || ln -s usr/lib "$root/lib"
 
-cat >"$root/python" <<'END'
+# It passes itself off as the interpreter, so that child processes are emulated too.
+cat >"$root/usr/bin/python" <<'END'
 #!/bin/sh
-root="$(dirname "$0")"
-unset PYTHONDONTWRITEBYTECODE
-PYTHONPATH="$PYTHONPATH:$root/wheels" exec qemu-aarch64 -cpu neoverse-n1 -L "$root" "$root/usr/bin/python3" "$@"
+root="$(dirname "$0")/../.."
+exec qemu-aarch64 -cpu neoverse-n1 -L "$root" -0 "$0" "$root/usr/bin/python3" "$@"
 END
-chmod +x "$root/python"
-version="$(readlink "$root/usr/bin/python3")"
-.venv/bin/uv pip install --quiet --python .venv/bin/python --target "$root/wheels" --only-binary :all: \
-    --python-platform aarch64-manylinux_2_34 --python-version "${version#python}" --constraint constraints.txt \
-    --requirements comps/common/requirements.txt cffi ml-dtypes numpy pytest pytest-timeout
-cp constraints.txt "$root"
+chmod +x "$root/usr/bin/python"
+python="$(readlink "$root/usr/bin/python3")"
+.venv/bin/python -c 'from vlmesh.common.runtimes import RUNTIMES; print(*RUNTIMES, sep="\n")' >"$root/left-out.txt"
+cat comps/*/requirements.txt | .venv/bin/uv pip install --quiet --python .venv/bin/python --only-binary :all: \
+    --target "$root/usr/lib/python3/dist-packages" --python-platform aarch64-manylinux_2_34 \
+    --python-version "${python#python}" --constraint constraints.txt --excludes "$root/left-out.txt" \
+    --compile-bytecode --requirements - pytest pytest-timeout
+.venv/bin/python -m compileall -qq "$root/usr/lib/$python" || true  # emulated, that would slow every start
+echo "$recipe" >"$root/recipe"

@@ -16,6 +16,7 @@ ROOT = HERE.parents[1]
 SETUP = runpy.run_path(str(ROOT / "setup.py"))
 AVX512 = {name: flags for name, flags in SETUP["INSTRUCTION_SETS"]["x86_64"].items() if name != "avx2"}
 NEON = SETUP["INSTRUCTION_SETS"]["aarch64"]
+ARM_PYTHON = ROOT / ".tools/arm64/usr/bin/python"
 TESTS = ["tests/unit/kernels", "--ignore=tests/unit/kernels/test_builds.py"]
 TESTS_WITH_TORCH = ["tests/unit/llm_stage/backends/test_native.py"]
 
@@ -26,6 +27,7 @@ def build(name: str, folder: str) -> None:
     else:
         extensions = [flag.replace("-m", "-DEMULATED_", 1) for flag in AVX512[name]]
         compiler = ["gcc", *SETUP["FLAGS"], *SETUP["AVX2"], *extensions, "-include", HERE / "avx512.h", "-Wno-psabi"]
+        compiler.append("-O1")  # half the time to compile
     options = ["-shared", "-fPIC", "-pthread", f"-DSOURCE_CHECKSUM={SETUP['checksum']()}", "-Wl,--no-undefined"]
     subprocess.run([*compiler, *options, *SETUP["SOURCES"].glob("*.c"), "-lm", "-o", f"{folder}/{name}.so"], check=True)
 
@@ -55,7 +57,7 @@ def main() -> None:
         subprocess.run([HERE / "ensure.sh", "arm"], check=True)
         tests = [] if names_tests else TESTS
         # tests/conftest.py needs torch, which this Python lacks.
-        results.append(passes(arm, [ROOT / ".tools/arm64/python", "-m", "pytest", "--noconftest", *tests, *arguments]))
+        results.append(passes(arm, [ARM_PYTHON, "-m", "pytest", "--noconftest", *tests, *arguments]))
     sys.exit(not all(results))
 
 
