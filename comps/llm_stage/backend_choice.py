@@ -17,7 +17,7 @@ class Need(NamedTuple):
     is_met_by: Callable[[BackendInfo], bool]
 
 
-def needs_of_flags(quantization: Quantization | None, num_ranks: int, device: str) -> list[Need]:
+def needs_of_flags(quantization: Quantization | None, kv_cache: str, num_ranks: int, device: str) -> list[Need]:
     """`device` may be auto."""
 
     def quantises(info: BackendInfo, kinds: Iterable[str]) -> bool:
@@ -28,6 +28,7 @@ def needs_of_flags(quantization: Quantization | None, num_ranks: int, device: st
 
     needs = {
         Need(f"--quantization {quantization}", lambda info: quantises(info, info.devices)): bool(quantization),
+        Need(f"--kv-cache-dtype {kv_cache}", lambda info: kv_cache in info.kv_types): kv_cache != "auto",
         Need("--tensor-parallel-size", lambda info: bool(info.ranks_path)): num_ranks > 1,
         Need(f"--device {device}", runs_there): device != "auto",
     }
@@ -57,7 +58,7 @@ def choose_backend(asked: str | None, wanted: Wanted, num_ranks: int, spec: Deco
     """The choice, and a note if another had to give way: one that was asked for, or that is not available here."""
     used = features_of(spec)
     needs = [_need_of(feature) for feature in sorted(used)]
-    needs += needs_of_flags(wanted.quantization, num_ranks, "cuda" if wanted.gpus else "cpu")
+    needs += needs_of_flags(wanted.quantization, wanted.kv_cache, num_ranks, "cuda" if wanted.gpus else "cpu")
     if wanted.dtype == "float32":
         needs.append(Need("--dtype float32", lambda info: info.exact))
     note = ""
@@ -70,7 +71,7 @@ def choose_backend(asked: str | None, wanted: Wanted, num_ranks: int, spec: Deco
     available = [info for info in able if not info.unavailable(wanted)]
     if not available:
         reasons = (f"the {info.name} back end cannot run here: {info.unavailable(wanted)}" for info in able)
-        flag = "--backend" if asked else "--quantization"
+        flag = "--backend" if asked else "--quantization" if wanted.quantization else "--kv-cache-dtype"
         raise VlmeshError(f"{'; '.join(reasons)}. Try without {flag}")
     if able[0].suits(wanted):
         note = note or able[0].unavailable(wanted)

@@ -8,7 +8,7 @@ from .. import kernels
 from ..common import host
 from ..layers import native
 from ..layers.transformer import Feature
-from .precision import Precision, Quantization, Wanted, for_native, for_openvino, for_torch
+from .precision import KvType, Precision, Quantization, Wanted, for_native, for_openvino, for_torch
 
 BackendName = Literal["native", "openvino", "torch"]
 
@@ -22,6 +22,9 @@ class BackendInfo:
     features: frozenset[Feature]
     devices: Mapping[str, tuple[Quantization, ...]]
     """The kinds of device that it runs on, each with the values of --quantization that it takes there."""
+
+    kv_types: tuple[KvType, ...]
+    """The values of --kv-cache-dtype that it takes, besides auto."""
 
     precision: Callable[[Wanted], Precision]
     cpu_runtime_bytes: int
@@ -42,7 +45,7 @@ class BackendInfo:
 
 def _openvino_unavailable(wanted: Wanted) -> str:
     """Its own error would come only after the weights are read, in a stage that is then started again."""
-    if host.is_arm() and not (wanted.dtype == "float32" and host.has_sve()):
+    if host.is_arm() and not (wanted.dtype == wanted.kv_cache_or("float32") == "float32" and host.has_sve()):
         return "on ARM its paged attention needs a CPU with SVE and --dtype float32"
     return ""
 
@@ -60,6 +63,7 @@ _IN_ORDER_OF_PREFERENCE = (
         "native.backend:NativeBackend",
         native.FEATURES,
         {"cpu": ("int8", "int4")},
+        ("int16", "int8"),
         for_native,
         cpu_runtime_bytes=130_000_000,
         exact=False,
@@ -71,6 +75,7 @@ _IN_ORDER_OF_PREFERENCE = (
         "openvino.backend:OpenVinoBackend",
         frozenset({"causal attention"}),
         {"cpu": ("int8",)},
+        ("float32", "float16"),
         for_openvino,
         cpu_runtime_bytes=300_000_000,
         unavailable=_openvino_unavailable,
@@ -81,6 +86,7 @@ _IN_ORDER_OF_PREFERENCE = (
         "torch.decoder:Decoder",
         frozenset({"causal attention", "cross-attention"}),
         {"cpu": (), "cuda": ()},
+        ("float32", "bfloat16", "float16"),
         for_torch,
         cpu_runtime_bytes=620_000_000,
         ranks_path="torch.ranks:RankGroup",

@@ -1,11 +1,12 @@
 """What a stage's settings come to on given hardware. A stage and `vlmesh plan` both ask here."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from ..common import host
 from ..common.devices import GPU_RUNTIME_BYTES, Gpu
 from ..common.errors import VlmeshError
-from ..models.family import Model
+from ..models.family import Float, Model
 from ..models.spec import DecoderSpec
 from ..v1.membership_pb2 import Capacity
 from .backend_choice import choose_backend
@@ -36,7 +37,8 @@ def check_tensor_parallel_size(spec: DecoderSpec, size: int) -> None:
 def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setup:
     """`gpus` has one per rank, or none for a stage on the CPU."""
     num_ranks = settings.tensor_parallel_size
-    wanted = Wanted(settings.dtype, settings.quantization, gpus, "int8" if model.stored_int8 else model.stored_dtype)
+    stored: Float | Literal["int8"] = "int8" if model.stored_int8 else model.stored_dtype
+    wanted = Wanted(settings.dtype, settings.quantization, gpus, stored, settings.kv_cache_dtype)
     backend, note = choose_backend(settings.backend, wanted, num_ranks, model.decoder)
     precision = backend.precision(wanted)
     if gpus:
@@ -51,6 +53,7 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
         bytes_per_weight=precision.bytes_per_weight,
         bytes_per_activation=WIDTHS[precision.arithmetic],
         bytes_per_kv_value=WIDTHS[precision.kv_cache],
+        extra_bytes_per_kv_head=max(precision.extra_kv_bytes(layer.mixer.head_dim) for layer in model.decoder.layers),
         bytes_per_embedding_value=WIDTHS[wanted.stored],
         offload_bytes=int(settings.cpu_offload_gb * 2**30) if gpus else 0,
         kv_cache_bytes=-(-(settings.kv_cache_memory or 0) // num_ranks),

@@ -1,4 +1,4 @@
-"""What --dtype and --quantization come to for each back end."""
+"""What --dtype, --quantization and --kv-cache-dtype come to for each back end."""
 
 from dataclasses import dataclass
 from typing import Literal
@@ -9,8 +9,9 @@ from ..common.settings import DTypeName
 from ..models.family import Float
 
 Quantization = Literal["int8", "int4"]
+KvType = Float | Literal["int16", "int8"]
 
-WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int8": 1}
+WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int16": 2, "int8": 1}
 _NATIVE_BYTES = {"int8": 1.02, "int4": 0.7}
 
 
@@ -24,6 +25,11 @@ class Wanted:
     stored: Float | Literal["int8"] = "float32"
     """The type of the checkpoint's matrices."""
 
+    kv_cache: KvType | Literal["auto"] = "auto"
+
+    def kv_cache_or(self, default: KvType) -> KvType:
+        return default if self.kv_cache == "auto" else self.kv_cache
+
 
 @dataclass(frozen=True)
 class Precision:
@@ -31,18 +37,23 @@ class Precision:
     """What weights are rounded to; None leaves them as stored."""
 
     arithmetic: Float
-    kv_cache: Float
+    kv_cache: KvType
     bytes_per_weight: float
     quantization: Quantization | None = None
+
+    def extra_kv_bytes(self, head_dim: int) -> int:
+        """For each token and KV head, beside the values. kernels/src/cache.h has the layout of the integer types."""
+        return {"int16": 8, "int8": 8 + 2 * -(-head_dim // 32)}.get(self.kv_cache, 0)
 
 
 def for_native(wanted: Wanted) -> Precision:
     """Unless told otherwise, weights stay as they are stored. An IR's 8-bit ones are read as float32."""
+    kv_cache = wanted.kv_cache_or("int16")
     if wanted.quantization:
-        return Precision(None, "float32", "float16", _NATIVE_BYTES[wanted.quantization], wanted.quantization)
+        return Precision(None, "float32", kv_cache, _NATIVE_BYTES[wanted.quantization], wanted.quantization)
     if wanted.dtype != "auto":
-        return Precision(wanted.dtype, "float32", "float16", WIDTHS[wanted.dtype])
-    return Precision(None, "float32", "float16", 4 if wanted.stored == "int8" else WIDTHS[wanted.stored])
+        return Precision(wanted.dtype, "float32", kv_cache, WIDTHS[wanted.dtype])
+    return Precision(None, "float32", kv_cache, 4 if wanted.stored == "int8" else WIDTHS[wanted.stored])
 
 
 def for_openvino(wanted: Wanted) -> Precision:
@@ -50,9 +61,10 @@ def for_openvino(wanted: Wanted) -> Precision:
     dtype, quantization = wanted.dtype, "int8" if wanted.stored == "int8" else wanted.quantization
     weights = None if dtype == "auto" else dtype
     # int8 weights are multiplied by activations that are quantised on the fly, which starts from float32.
-    if host.has_fast_bfloat16() and (dtype == "bfloat16" or (dtype == "auto" and not quantization)):
+    narrow = dtype == "bfloat16" or (dtype == "auto" and not quantization)
+    if narrow and host.has_fast_bfloat16() and wanted.kv_cache == "auto":  # this arithmetic takes no other cache
         return Precision(weights, "bfloat16", "bfloat16", 1 + 4 / 64 if quantization else 2, quantization)
-    kv_cache: Float = "float32" if dtype == "float32" else "float16"
+    kv_cache = wanted.kv_cache_or("float32" if dtype == "float32" else "float16")
     return Precision(weights, "float32", kv_cache, 1 + 4 / 64 if quantization else 4, quantization)
 
 
@@ -60,8 +72,8 @@ def for_torch(wanted: Wanted) -> Precision:
     """Unless told otherwise, the arithmetic follows the hardware, whatever the weights are stored in."""
     dtype, gpus = wanted.dtype, wanted.gpus
     if dtype == "float32" or (dtype == "auto" and not gpus and not host.has_fast_bfloat16()):
-        return Precision("float32", "float32", "float32", 4)
+        return Precision("float32", "float32", wanted.kv_cache_or("float32"), 4)
     has_bfloat16 = all(gpu.has_bfloat16 for gpu in gpus)
     narrow: Float = "bfloat16" if dtype != "float16" and has_bfloat16 else "float16"
     in_hardware = bool(gpus) or (narrow == "bfloat16" and host.has_fast_bfloat16())
-    return Precision(narrow, narrow if in_hardware else "float32", narrow, 2)
+    return Precision(narrow, narrow if in_hardware else "float32", wanted.kv_cache_or(narrow), 2)

@@ -1,6 +1,6 @@
 """A stage's flags."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -24,6 +24,9 @@ BACKEND_DEFAULTS = "Default: torch on a GPU; on a CPU native, but openvino for -
 class StageOptions(Settings):
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks inside each stage, each with a slice of every layer.")
     quantization: Quantization | None = Field(None, description="Compress the decoder's weights as they load.")
+    kv_cache_dtype: Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"] = Field(
+        "auto", description="The type of keys and values. The integers are native's, and the floats the others'."
+    )
     kv_cache_memory: Size | None = Field(
         None, description="Each stage's KV pool, as in 2GiB. Default: the room left on a GPU; a quarter of it on a CPU."
     )
@@ -34,12 +37,14 @@ class StageOptions(Settings):
 
     def needs_cpu(self, backend: str | None) -> bool:
         """`backend` may be a comma list."""
-        needs = needs_of_flags(self.quantization, 1, "cuda")
+        needs = needs_of_flags(self.quantization, self.kv_cache_dtype, 1, "cuda")
         on_gpus = {name for name, info in BACKENDS.items() if all(need.is_met_by(info) for need in needs)}
         return not (on_gpus >= {name.strip() for name in backend.split(",")} if backend else on_gpus)
 
     def check_backend(self, backend: str | None, device: str) -> None:
-        able_backends(needs_of_flags(self.quantization, self.tensor_parallel_size, device), backend)
+        able_backends(
+            needs_of_flags(self.quantization, self.kv_cache_dtype, self.tensor_parallel_size, device), backend
+        )
 
 
 class StageSettings(

@@ -23,14 +23,20 @@ class _LayerSize(NamedTuple):
 
     kv_per_token: int
     kv_per_image_row: int
+    cached_heads: int
 
     @classmethod
     def of(cls, layer: LayerSpec, ranks: int) -> "_LayerSize":
         """The layer has that rank's heads, and the whole MLP."""
         mixer, mlp, hidden = layer.mixer, layer.mlp, layer.hidden_size
         weights = (2 * (mixer.query_size + mixer.key_size) + (2 + mlp.gated) * mlp.size / ranks) * hidden
-        kv = (2 * mixer.key_size * (mixer.sees == what) for what in ("past", "images"))
-        return cls(weights, 3 * mlp.size // ranks + 6 * hidden, *kv)
+        per_token, per_image_row = (2 * mixer.key_size * (mixer.sees == what) for what in ("past", "images"))
+        cached_heads = mixer.num_kv_heads if per_token else 0
+        return cls(weights, 3 * mlp.size // ranks + 6 * hidden, per_token, per_image_row, cached_heads)
+
+    def kv_bytes(self, capacity: Capacity) -> int:
+        """For one token."""
+        return self.kv_per_token * capacity.bytes_per_kv_value + self.cached_heads * capacity.extra_bytes_per_kv_head
 
 
 @functools.lru_cache(16)
@@ -83,8 +89,8 @@ class Footprint:
         working = activations * capacity.bytes_per_activation + 4 * (logits + states)
         working += workload.max_cross_rows * per_image_row
         # A stage without such layers counts as having one, so that its pool has a size in tokens.
-        values = sum(count * size.kv_per_token for size, count in own.items()) or max(s.kv_per_token for s in sizes)
-        per_token = values * capacity.bytes_per_kv_value
+        per_token = sum(count * size.kv_bytes(capacity) for size, count in own.items())
+        per_token = per_token or max(size.kv_bytes(capacity) for size in sizes)
         return cls(
             capacity,
             num_layers,

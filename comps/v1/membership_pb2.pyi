@@ -101,7 +101,7 @@ class LayerRange(_message.Message):
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value")
+    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value", "extra_bytes_per_kv_head")
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     ON_GPU_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +112,7 @@ class Capacity(_message.Message):
     OFFLOAD_BYTES_FIELD_NUMBER: _ClassVar[int]
     KV_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_EMBEDDING_VALUE_FIELD_NUMBER: _ClassVar[int]
+    EXTRA_BYTES_PER_KV_HEAD_FIELD_NUMBER: _ClassVar[int]
     num_ranks: int
     on_gpu: bool
     memory_bytes: int
@@ -122,7 +123,8 @@ class Capacity(_message.Message):
     offload_bytes: int
     kv_cache_bytes: int
     bytes_per_embedding_value: int
-    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ...) -> None: ...
+    extra_bytes_per_kv_head: int
+    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ..., extra_bytes_per_kv_head: _Optional[int] = ...) -> None: ...
 
 class Workload(_message.Message):
     __slots__ = ("max_step_tokens", "max_num_seqs", "context", "max_cross_rows")

@@ -17,12 +17,15 @@ BLOCK = 32
 
 
 class Stages:
-    def __init__(self, folder, backends, counts, dtype="float32", quantization=None, num_blocks=256, **options):
+    def __init__(
+        self, folder, backends, counts, dtype="float32", quantization=None, num_blocks=256, kv_cache="auto", **options
+    ):
         checkpoint, model = open_model(str(folder))
         self.runners = []
         for backend, layers in zip(backends, ranges_of(counts), strict=True):
             on_gpu = "cuda" in options.get("devices", [""])[0]
-            precision = BACKENDS[backend].precision(Wanted(dtype, quantization, visible_gpus() if on_gpu else ()))
+            wanted = Wanted(dtype, quantization, visible_gpus() if on_gpu else (), kv_cache=kv_cache)
+            precision = BACKENDS[backend].precision(wanted)
             config = BackendConfig(model.decoder, layers, BLOCK, precision, 2, model=str(folder), **options)
             weights = StageWeights(checkpoint, model, layers, 0, len(config.devices))
             self.runners.append(Runner(backend, config, weights))

@@ -14,9 +14,9 @@ pytestmark = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unav
 BLOCK, NUM_BLOCKS = 32, 40
 RMS, LAYER = NormSpec("rms", 0.3), NormSpec("layer", 0.3)  # an epsilon that counts beside values of about 1
 
-# The worst head's error, relative to its length. Rounding the inputs alone to bfloat16 gives 0.01. At 8 bits, steps of
-# 2.6 / 127 deviations leave 0.6% in the values and 0.85% in the keys' differences, and the worst has thrice the sum.
-LIMITS = {16: 1e-3, 8: 0.045}
+# The worst head's error, relative to its length. Rounding the inputs alone to bfloat16 gives 0.007. At 8 bits, steps of
+# 2.6 / 127 deviations leave 0.6% in the values and 0.85% in the keys' differences, and the worst has twice the sum.
+LIMITS = {16: 1e-3, 8: 0.03}
 
 
 @pytest.fixture(params=kernels.instruction_sets(), autouse=True)
@@ -148,7 +148,7 @@ def test_keys_with_huge_biases(bits):
     spec = Attention(2, 1, 64)
     qkv = projections(spec, 300)
     qkv[:, 2, [30, 31, 63]] += [-120, 250, 90]
-    assert worst_error(spec, qkv, bits) < max(LIMITS[bits], 0.005)  # at 16 bits, what float16 gives these keys is 0.03
+    assert worst_error(spec, qkv, bits) < max(LIMITS[bits], 0.005)  # rounding these inputs to float16 gives 0.013
 
 
 def test_sums_of_integers_do_not_overflow():

@@ -31,7 +31,7 @@ class NativeBackend(Backend):
             return precision.quantization or precision.weights or "stored"
 
         record = partial(Program, Kernels(config.num_threads), weights, spec.hidden_size, storage=storage)
-        self._layers = record(stack)
+        self._layers = record(stack, kv_bits=8 if precision.kv_cache == "int8" else 16)
         self._head = (record(head.logits), record(head.states)) if config.has_head else None
         self._states: Array = np.empty((0, spec.hidden_size), np.float32)
         self.weight_bytes = self._layers.weight_bytes + (self._head[0].weight_bytes if self._head else 0)

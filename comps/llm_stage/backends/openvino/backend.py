@@ -17,7 +17,7 @@ _TYPE_NAMES = {"float32": "f32", "bfloat16": "bf16", "float16": "f16"}
 
 def compile_options(config: BackendConfig) -> dict[str, object]:
     precision = config.precision
-    quantises_rows = precision.quantization and precision.kv_cache != "float32"
+    quantises_rows = precision.quantization and precision.weights != "float32"
     return {
         "INFERENCE_PRECISION_HINT": _TYPE_NAMES[precision.arithmetic],
         "KV_CACHE_PRECISION": _TYPE_NAMES[precision.kv_cache],

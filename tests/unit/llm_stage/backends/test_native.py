@@ -24,10 +24,10 @@ pytestmark = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unav
 
 BLOCK, NUM_BLOCKS = 32, 64
 EXACT = Precision("float32", "float32", "float32", 4)
-STORED = Precision(None, "float32", "float16", 4)
-BFLOAT16 = Precision("bfloat16", "float32", "float16", 2)
-INT8 = Precision(None, "float32", "float16", 1, "int8")
-INT4 = Precision(None, "float32", "float16", 0.5, "int4")
+STORED = Precision(None, "float32", "int16", 4)
+BFLOAT16 = Precision("bfloat16", "float32", "int16", 2)
+INT8 = Precision(None, "float32", "int16", 1, "int8")
+INT4 = Precision(None, "float32", "int16", 0.5, "int4")
 LLAMA = DecoderSpec(2, 128, 192, 6, 2, 64, 320, 4096, 1e-5, RopeSpec(10000.0))
 ODD = {"hidden_size": 75, "mlp_size": 131, "vocab_size": 101}
 BIASES = {"qkv_bias": True, "out_bias": True, "mlp_bias": True}
