@@ -1,25 +1,31 @@
 """Full pages and screenshots in small type, and how many of their values vlmesh and transformers read."""
 
+import functools
+import hashlib
+import inspect
+import json
 import random
 import re
 import textwrap
-from pathlib import Path
+from importlib.metadata import version
 from typing import NamedTuple
 
 import torch
 from PIL import Image, ImageDraw, ImageFont
 
 from support.mesh import SMOLVLM, Api, serve
+from support.paths import ROOT
 from support.pictures import user
 from support.reference import Reference
 from vlmesh import kernels
-from vlmesh.common import host
+from vlmesh.models.checkpoint import Checkpoint
 
 from .report import Section
 
 POINTS = (7, 8, 9)
 NUM_PAGES, MAX_TOKENS = 4, 16
 
+_KEPT = ROOT / ".tools" / "small-print"
 _LABELS = ("invoice number", "order number", "customer number", "postal code", "tracking number", "reference number")
 _WORDS = (
     "the goods remain our property until they are paid in full and any damage must be reported to the carrier "
@@ -104,21 +110,30 @@ def num_read(page: Page, answers: list[Answer]) -> int:
     return sum(value in re.findall(r"\d+", answer.text) for value, answer in pairs)
 
 
-def defaults() -> dict[str, dict[str, str]]:
-    """The towers that this CPU can run and that some CPU gets with no flags, each with the variables that select it."""
-    without = {"PYTHONPATH": str(Path(__file__).with_name("without_bfloat16"))}
-    towers = {"bfloat16": {}} if host.has_fast_bfloat16() else {}
-    return towers | {"int8" if kernels.instruction_set() in ("avx512_vnni", "avx512_bf16") else "float32": without}
+def reference_answers(pages: list[Page]) -> list[list[Answer]]:
+    """They take minutes, so each page's are kept under a digest of all that decides them."""
+    versions = [Checkpoint.open(SMOLVLM).revision, *map(version, ("torch", "transformers", "pillow"))]
+    reference, answers = functools.cache(lambda: Reference(SMOLVLM)), []
+    for page in pages:
+        recipe = [versions, inspect.getsource(ask_transformers), MAX_TOKENS, page.picture.size, list(page.values)]
+        path = _KEPT / f"{hashlib.sha256(json.dumps(recipe).encode() + page.picture.tobytes()).hexdigest()}.json"
+        if not path.exists():
+            _KEPT.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(ask_transformers(reference(), page)))
+        answers.append([Answer(*answer) for answer in json.loads(path.read_text())])
+    return answers
 
 
 def run(rounds: int) -> Section:
-    pages, reference = [make_page(number) for number in range(NUM_PAGES)], Reference(SMOLVLM)
-    theirs = [ask_transformers(reference, page) for page in pages]
+    pages = [make_page(number) for number in range(NUM_PAGES)]
+    theirs = reference_answers(pages)
     rows = {"transformers, float32": theirs}
-    for tower, env in defaults().items():
-        with serve(SMOLVLM, env=env) as api:
-            rows[f"vlmesh, {tower} tower"] = [ask_vlmesh(api, page, "auto") for page in pages]
-            rows[f"vlmesh, {tower} tower, `detail` low"] = [ask_vlmesh(api, page, "low") for page in pages]
+    with serve(SMOLVLM) as api:
+        rows["vlmesh, no flags"] = [ask_vlmesh(api, page, "auto") for page in pages]
+        rows["vlmesh, `detail` low"] = [ask_vlmesh(api, page, "low") for page in pages]
+    if "avx2" in kernels.instruction_sets()[1:]:  # whose activations have a bit less
+        with serve(SMOLVLM, env={kernels.VARIABLE: "avx2"}) as api:
+            rows["vlmesh, held to AVX2"] = [ask_vlmesh(api, page, "auto") for page in pages]
     return tabulate(pages, rows, theirs)
 
 

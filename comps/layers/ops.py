@@ -22,7 +22,10 @@ class Norm(NamedTuple):
 
 class Linear(NamedTuple):
     modules: tuple[str, ...]
-    """Their outputs lie side by side. Each has `{module}.weight`, and perhaps `{module}.bias`."""
+    """Their outputs lie side by side. Each has `{module}.weight`, and perhaps `{module}.bias`.
+
+    In a tower it may also have `{module}.scale`, which multiplies its outputs.
+    """
 
     sums_ranks: bool = False
     """Whether tensor-parallel ranks each have some of its inputs, and so must add their results."""

@@ -1,18 +1,22 @@
 """What a layer computes."""
 
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, cast, get_args
 
-from ..models.layer_spec import LayerSpec
+from ..models.layer_spec import Activation, Dense, LayerSpec
 from .ops import Heads, ImageOps, Linear, Mlp, Norm, Ops, Rows
 
-Feature = Literal["causal attention", "tile attention", "cross-attention"]
+Feature = Literal["causal attention", "tile attention", "cross-attention", "transformers' other activations"]
 
 _FEATURES: dict[str, Feature] = {"past": "causal attention", "tile": "tile attention", "images": "cross-attention"}
 
 
 def features(spec: LayerSpec) -> frozenset[Feature]:
     """What a back end must declare in order to be given this layer."""
-    return frozenset({_FEATURES[spec.mixer.sees]})
+    return frozenset({_FEATURES[spec.mixer.sees]}) | mlp_features(spec.mlp)
+
+
+def mlp_features(spec: Dense) -> frozenset[Feature]:
+    return frozenset(() if spec.activation in get_args(Activation) else {"transformers' other activations"})
 
 
 class Layer(NamedTuple):

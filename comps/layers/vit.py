@@ -1,12 +1,21 @@
-"""What a vision transformer computes, before and after its rows are merged."""
+"""What a vision transformer computes. Between the three parts its positions are added, and its rows merged."""
 
 from ..models.tower_spec import TowerSpec
 from .ops import Linear, Mlp, Norm, Ops, Rows
-from .transformer import Layer
+from .transformer import Feature, Layer, features, mlp_features
 
 
-def transform(ops: Ops[Rows], spec: TowerSpec, patches: Rows, positions: Rows) -> Rows:
-    x = ops.linear(patches, Linear(("patches",)), add_to=positions)
+def tower_features(spec: TowerSpec) -> frozenset[Feature]:
+    """What a back end must declare in order to be given this tower."""
+    mlp = spec.projector.mlp
+    return features(spec.layer) | (mlp_features(mlp) if mlp else frozenset())
+
+
+def embed(ops: Ops[Rows], patches: Rows) -> Rows:
+    return ops.linear(patches, Linear(("patches",)))
+
+
+def transform(ops: Ops[Rows], spec: TowerSpec, x: Rows) -> Rows:
     for number in range(spec.num_layers):
         x = Layer.of(spec.layer, number)(ops, x)
     return ops.norm(x, Norm("final_norm", spec.final_norm)) if spec.final_norm else x

@@ -33,6 +33,8 @@ def check_model(model: Model) -> None:
     _check_decoder(model.decoder)
     _check_rope(model.decoder.rope, model.decoder.head_dim)
     _check_tensors(model)
+    if model.vision:
+        _check_vision(model.vision, model.decoder.hidden_size)
 
 
 def _check_type(name: str, value: object, kind: Any) -> None:
@@ -66,6 +68,13 @@ def _check_rope(rope: RopeSpec, head_dim: int) -> None:
         raise ValueError("rope's low_freq_factor must be below its high_freq_factor")
     if rope.scaling == "longrope" and not len(rope.short_factors) == len(rope.long_factors) == head_dim // 2:
         raise ValueError(f"rope.short_factors and rope.long_factors need {head_dim // 2} entries each")
+
+
+def _check_vision(vision: Vision, width: int) -> None:
+    if missing := [name for name in get_type_hints(Vision) if not hasattr(vision, name)]:
+        raise ValueError(f"vision has no {missing[0]}")
+    if vision.spec and (size := vision.spec.projector.output_size) != width:
+        raise ValueError(f"the tower gives {size} values to a token, and the decoder takes {width}")
 
 
 def _check_tensors(model: Model) -> None:

@@ -1,15 +1,59 @@
-"""The floating-point type that a vision tower computes in. The encoder and the planning of its memory both ask here."""
+"""How a vision tower is computed and what memory that takes. Encoder and planning both ask here, with no runtime."""
 
-from typing import Literal
+from typing import Literal, NamedTuple
 
+from .. import kernels
 from ..common import host
+from ..common.devices import GPU_RUNTIME_BYTES, Gpu
 from ..common.settings import DTypeName
+from ..layers import native
+from ..layers.vit import tower_features
 from ..models.family import Vision
 
 _GPU_BATCH = 8  # some 8,000 rows fill a card, and a tile that arrives waits behind no more
+# The process on a CPU, with a decoded picture.
+_NATIVE_RUNTIME_BYTES = 400_000_000
+_TORCH_RUNTIME_BYTES = 1_000_000_000
 
 
-def tower_dtype(
+class TowerFootprint(NamedTuple):
+    backend: Literal["native", "torch"]
+    weight_bytes: int
+    """A tower that turns out to run at int8 takes less: only its weights tell."""
+
+    needed_bytes: int
+    runtimes: tuple[str, ...]
+    """The packages that it imports."""
+
+    @classmethod
+    def of(cls, vision: Vision, asked: DTypeName, gpu: Gpu | None) -> "TowerFootprint":
+        if not needs_torch(vision, asked, bool(gpu)):
+            is_narrow = (vision.published_dtype if asked == "auto" else asked) in ("bfloat16", "float16")
+            weights = vision.num_parameters * (2 if is_narrow else 4)
+            return cls("native", weights, weights + 4 * vision.activation_values + _NATIVE_RUNTIME_BYTES, ())
+        width = 4 if torch_dtype(vision, asked, bool(gpu), bool(gpu and gpu.has_bfloat16)) == "float32" else 2
+        weights, values = (
+            vision.num_parameters * width,
+            vision.activation_values * batch_size(vision, bool(gpu)) * width,
+        )
+        needed = weights + values + (GPU_RUNTIME_BYTES if gpu else _TORCH_RUNTIME_BYTES)
+        borrows = not vision.spec or "transformers' other activations" in tower_features(vision.spec)
+        return cls("torch", weights, needed, ("torch", "transformers") if borrows else ("torch",))
+
+
+def needs_torch(vision: Vision, asked: DTypeName, on_gpu: bool) -> bool:
+    """If not, the native kernels run it."""
+    if on_gpu or asked == "float32" or vision.spec is None or kernels.unavailable():
+        return True
+    return not tower_features(vision.spec) <= native.FEATURES
+
+
+def batch_size(vision: Vision, on_gpu: bool) -> int:
+    """The most tiles that go through the tower at once."""
+    return _GPU_BATCH if on_gpu and vision.spec else 1
+
+
+def torch_dtype(
     vision: Vision, asked: DTypeName, on_gpu: bool, gpu_has_bfloat16: bool
 ) -> Literal["float32", "bfloat16", "float16"]:
     """Unasked, 16 bits are used only where they are the publisher's own arithmetic and the device computes in them."""
@@ -22,8 +66,3 @@ def tower_dtype(
         if on_gpu and asked != "auto":
             return "float16"
     return "float32"
-
-
-def batch_size(vision: Vision, on_gpu: bool) -> int:
-    """The most tiles that go through the tower at once."""
-    return _GPU_BATCH if on_gpu and vision.spec else 1

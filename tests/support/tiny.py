@@ -67,12 +67,12 @@ def llama(folder, seed=0, dtype=torch.float32, max_shard_size="1GB", **overrides
     return folder
 
 
-def idefics3(folder, seed=0):
+def idefics3(folder, seed=0, tower=None):
     """Tiles of 64 pixels and 64 tokens, at most three to a side: a 3:2 picture takes seven."""
-    tower = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         text_config=DECODER | {"model_type": "llama"},
-        vision_config=tower | {"image_size": 64, "patch_size": 4},
+        vision_config=sizes | {"image_size": 64, "patch_size": 4} | (tower or {}),
         scale_factor=2,
         image_token_id=CONTROL.index("<image>"),
         pad_token_id=None,

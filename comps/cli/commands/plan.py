@@ -50,6 +50,7 @@ def make_report(settings: PlanSettings, model: Model) -> dict[str, Any]:
         "stages": stages,
         "encoder": encoder
         and {
+            "backend": encoder.backend,
             "device": encoder.device,
             "shares_with_stage_0": encoder.shares_with_stage_0,
             "weight_bytes": encoder.weight_bytes,
@@ -96,7 +97,7 @@ def _print_table(report: dict[str, Any]) -> None:
         )
     if encoder := report["encoder"]:
         sizes = format_size(encoder["weight_bytes"]), "", "", format_size(encoder["peak_bytes"])
-        table.add_row("encoder", "", "torch", encoder["device"], *sizes)
+        table.add_row("encoder", "", encoder["backend"], encoder["device"], *sizes)
     Console(markup=False, highlight=False, width=140).print(table)
     if report["stages"][0]["devices"][0] != "cpu":
         print("The peak is that of one GPU. Stage 0's embedding stays in host memory.")

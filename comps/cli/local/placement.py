@@ -6,16 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...common import host, runtimes
-from ...common.devices import GPU_RUNTIME_BYTES, Gpu, gpus_for
+from ...common.devices import Gpu, gpus_for
 from ...common.errors import VlmeshError
 from ...llm_stage.capacity import Setup, set_up
 from ...llm_stage.settings import StageOptions, StageSettings
 from ...models.family import Model, Vision
 from ...planning.planner import NoRoomError
-from ...planning.tower_precision import tower_dtype
+from ...planning.tower_precision import TowerFootprint
 from ..settings import JoinSettings, LayoutOptions
 
-_CPU_ENCODER_RUNTIME_BYTES = 1_000_000_000  # torch, transformers and a decoded picture
 _LIGHT_SERVICES_BYTES = 500_000_000  # gateway, tokenizer, scheduler and Redis
 
 
@@ -45,6 +44,7 @@ class EncoderPlacement:
     flags: dict[str, Any]
     device: str
     shares_with_stage_0: bool
+    backend: str
     weight_bytes: int
     needed_bytes: int
     runtimes: tuple[str, ...]
@@ -109,10 +109,6 @@ def _device_flags(gpus: tuple[Gpu, ...]) -> dict[str, Any]:
 def _place_encoder(
     options: LayoutOptions | JoinSettings, vision: Vision, gpu: Gpu | None, shares: bool
 ) -> EncoderPlacement:
-    width = 4 if tower_dtype(vision, options.dtype, bool(gpu), bool(gpu and gpu.has_bfloat16)) == "float32" else 2
-    weights = vision.num_parameters * width
-    needed = weights + vision.activation_values * width + (GPU_RUNTIME_BYTES if gpu else _CPU_ENCODER_RUNTIME_BYTES)
     device = f"cuda:{gpu.index}" if gpu else "cpu"
-    return EncoderPlacement(
-        _device_flags((gpu,) if gpu else ()), device, shares, weights, needed, ("torch", "transformers")
-    )
+    footprint = TowerFootprint.of(vision, options.dtype, gpu)
+    return EncoderPlacement(_device_flags((gpu,) if gpu else ()), device, shares, **footprint._asdict())

@@ -74,6 +74,7 @@ typedef struct {
     Value source, target;
     Norm norm;
     float epsilon;  // also for the heads' norms
+    int32_t first_column, num_columns;  // those that NORMALIZE takes as one. It leaves the others alone
     const Matrix *up, *matrix;
     Epilogue activation, epilogue;
     Heads heads;

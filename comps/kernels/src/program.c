@@ -121,9 +121,10 @@ static float *rows_of(const Slice *slice, Value value) {
 }
 
 static void run_norm(const Slice *slice, const Operation *op) {
-    float *to = rows_of(slice, op->target), *from = rows_of(slice, op->source);
+    float *to = rows_of(slice, op->target) + op->first_column, *from = rows_of(slice, op->source) + op->first_column;
     size_t width = op->source.width;
-    for (int i = 0; i < slice->num_rows; i++) normalize(to + i * width, from + i * width, width, op->norm, op->epsilon);
+    for (int i = 0; i < slice->num_rows; i++)
+        normalize(to + i * width, from + i * width, op->num_columns, op->norm, op->epsilon);
 }
 
 static const Matrix *matrix_after(const Program *program, const Operation *op) {

@@ -2,4 +2,4 @@
 
 from ..transformer import Feature
 
-FEATURES: frozenset[Feature] = frozenset({"causal attention"})
+FEATURES: frozenset[Feature] = frozenset({"causal attention", "tile attention"})

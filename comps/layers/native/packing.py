@@ -79,10 +79,11 @@ class Packer:
         """Reads a block of rows at a time, so that loading needs little more memory than its result."""
         weights, step, done = self._weights, max(_VALUES_PER_READ // matrix.num_inputs, 64), 0
         for module in linear.modules:
-            name, bias = f"{module}.weight", f"{module}.bias"
+            name, vectors = f"{module}.weight", (f"{module}.bias", f"{module}.scale")
             height = weights.shape(name)[0]
             for start in range(0, height, step):
                 rows = range(start, min(start + step, height))
-                biases = weights.read_rows(bias, rows) if bias in weights else None
-                self._kernels.pack(matrix, done + start, np.asarray(weights.read_rows(name, rows), dtype), biases)
+                biases, scales = (weights.read_rows(vector, rows) if vector in weights else None for vector in vectors)
+                block = np.asarray(weights.read_rows(name, rows), dtype)
+                self._kernels.pack(matrix, done + start, block, biases, scales)
             done += height

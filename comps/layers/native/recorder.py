@@ -34,7 +34,7 @@ class Recorder:
         self.rope_widths: set[int] = set()
 
     def norm(self, x: Value, norm: Norm) -> Value:
-        return self._note(constants.NORMALIZE, x, Value(x.width), **self._normed(x, norm))
+        return self._normalize(x, Value(x.width), norm, 0, x.width)
 
     def linear(self, x: Value, linear: Linear, norm: Norm | None = None, add_to: Value | None = None) -> Value:
         matrix = self._packer.matrix(linear, x.width)
@@ -49,6 +49,10 @@ class Recorder:
         spec = heads.spec
         if qkv.width != spec.query_size + 2 * spec.key_size:
             raise ValueError(f"{qkv.width} values are not the queries, keys and values of {spec}")
+        if spec.norm_spans_heads and heads.query_norm and heads.key_norm:
+            self._normalize(qkv, qkv, heads.query_norm, 0, spec.query_size)
+            self._normalize(qkv, qkv, heads.key_norm, spec.query_size, spec.key_size)
+            heads = Heads(heads.layer, spec)
         fields = {
             "num_heads": spec.num_heads,
             "num_kv_heads": spec.num_kv_heads,
@@ -64,14 +68,20 @@ class Recorder:
         epsilon = heads.query_norm.spec.eps if heads.query_norm else 0
         return self._note(kind, qkv, Value(spec.query_size), heads=fields, epsilon=epsilon)
 
+    def _normalize(self, x: Value, target: Value, norm: Norm, first_column: int, num_columns: int) -> Value:
+        fields = self._normed(num_columns, norm) | {"first_column": first_column, "num_columns": num_columns}
+        return self._note(constants.NORMALIZE, x, target, **fields)
+
     def _product(self, x: Value, matrix: Pointer, norm: Norm | None, add_to: Value | None, **more: Any) -> Value:
         if add_to and add_to.width != matrix.num_outputs:
             raise ValueError(f"{matrix.num_outputs} outputs cannot be added to {add_to.width} values")
-        fields = {"matrix": matrix, "epilogue": constants.ADD if add_to else constants.STORE} | self._normed(x, norm)
+        fields = {"matrix": matrix, "epilogue": constants.ADD if add_to else constants.STORE} | self._normed(
+            x.width, norm
+        )
         return self._note(constants.MULTIPLY, x, add_to or Value(matrix.num_outputs), **fields, **more)
 
-    def _normed(self, x: Value, norm: Norm | None) -> dict[str, Any]:
-        return {"norm": self._packer.norm(norm, x.width), "epsilon": norm.spec.eps if norm else 0}
+    def _normed(self, width: int, norm: Norm | None) -> dict[str, Any]:
+        return {"norm": self._packer.norm(norm, width), "epsilon": norm.spec.eps if norm else 0}
 
     def _note(self, kind: int, source: Value, target: Value, **fields: Any) -> Value:
         self.operations.append(Operation(kind, source, target, fields))

@@ -18,10 +18,21 @@ def to_patches(tiles: Array, spec: TowerSpec) -> Array:
     return _in_order(tiles, spec, spec.patch_size)
 
 
-def patch_matrix(weights: TowerWeights) -> Array:
+class PatchWeights:
     """The convolution as a linear map of a patch's pixels, row by row. Its bias is in `start_rows`."""
-    kernel = weights.read("patches.weight")
-    return np.ascontiguousarray(kernel.transpose(0, 2, 3, 1)).reshape(len(kernel), -1)
+
+    def __init__(self, weights: TowerWeights) -> None:
+        kernel = weights.read("patches.weight")
+        self.matrix = np.ascontiguousarray(kernel.transpose(0, 2, 3, 1)).reshape(len(kernel), -1)
+
+    def __contains__(self, name: str) -> bool:
+        return name == "patches.weight"
+
+    def shape(self, name: str) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    def read_rows(self, name: str, rows: range) -> Array:
+        return self.matrix[rows.start : rows.stop]
 
 
 def start_rows(weights: TowerWeights, spec: TowerSpec) -> Array:

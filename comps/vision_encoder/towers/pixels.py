@@ -13,9 +13,9 @@ def split(canvas: Array, size: int) -> Array:
     return np.ascontiguousarray(tiles).reshape(rows * columns, size, size, -1)
 
 
-def gain_and_offset(scale: PixelScale) -> tuple[Array, Array]:
-    """For each channel. A tower sees level * gain + offset."""
-    mean, std = np.array(scale.mean), np.array(scale.std)
+def gain_and_offset(scale: PixelScale, num_pixels: int = 1) -> tuple[Array, Array]:
+    """For each channel of each pixel. A tower sees level * gain + offset."""
+    mean, std = np.tile(scale.mean, num_pixels), np.tile(scale.std, num_pixels)
     return (1 / 255 / std).astype(np.float32), (-mean / std).astype(np.float32)
 
 

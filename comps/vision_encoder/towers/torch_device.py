@@ -8,7 +8,7 @@ import torch
 from ...common.errors import VlmeshError
 from ...common.rpc.tensors import BFLOAT16, Array
 from ...models.family import Vision
-from ...planning.tower_precision import tower_dtype
+from ...planning.tower_precision import torch_dtype
 from .base import TowerOptions
 
 log = logging.getLogger(__name__)
@@ -23,7 +23,7 @@ def configure_torch(vision: Vision, options: TowerOptions) -> tuple[torch.device
         torch.backends.cudnn.allow_tf32 = False  # else a convolution keeps only 10 bits of a float32
         with torch.cuda.device(device):
             has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    name = tower_dtype(vision, options.dtype, options.on_gpu, has_bfloat16)
+    name = torch_dtype(vision, options.dtype, options.on_gpu, has_bfloat16)
     if (options.dtype, name) == ("bfloat16", "float16"):
         log.warning("%s has no bfloat16, so the vision tower runs in float16", torch.cuda.get_device_name(device))
     return device, getattr(torch, name)

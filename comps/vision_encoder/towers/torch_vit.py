@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -15,7 +14,7 @@ from ...layers.ops import Heads, Linear, Mlp, Norm
 from ...models.family import Vision
 from ...models.tower_spec import TowerSpec
 from .base import TowerOptions
-from .patches import patch_matrix, start_rows
+from .patches import PatchWeights, start_rows
 from .pixels import gain_and_offset
 from .torch_device import configure_torch, to_torch
 from .weights import TowerWeights
@@ -49,12 +48,10 @@ class TorchVit:
         self._activations = {mlp.activation: _activation(mlp.activation) for mlp in mlps}
         names = (name for name in weights.shapes if name.startswith(("layers.", "final_norm.", "projector.")))
         self._tensors = {name: self._load(weights.read(name)) for name in names}
-        self._tensors["patches.weight"] = self._load(patch_matrix(weights))
+        self._tensors["patches.weight"] = self._load(PatchWeights(weights).matrix)
         self._start = self._load(start_rows(weights, spec))
-        self._gain, self._offset = (
-            torch.from_numpy(np.tile(values, spec.patch_size**2)).to(self._device)
-            for values in gain_and_offset(vision.pixel_scale)
-        )
+        levels = gain_and_offset(vision.pixel_scale, spec.patch_size**2)
+        self._gain, self._offset = (torch.from_numpy(values).to(self._device) for values in levels)
 
     def _load(self, values: Array) -> Tensor:
         return to_torch(values).to(self._device, self._dtype)
@@ -63,7 +60,8 @@ class TorchVit:
     def __call__(self, patches: Array) -> Array:
         spec = self._spec
         pixels = (torch.from_numpy(patches).to(self._device) * self._gain + self._offset).to(self._dtype)
-        rows = vit.transform(self, spec, functional.pad(pixels, (0, 0, 0, int(spec.class_token))), self._start)
+        rows = vit.embed(self, functional.pad(pixels, (0, 0, 0, int(spec.class_token))))
+        rows = vit.transform(self, spec, rows.add_(self._start))
         merged = rows[:, : spec.side**2].reshape(len(rows), spec.tokens_per_tile, -1)
         return vit.project(self, spec, merged).cpu().float().numpy()
 

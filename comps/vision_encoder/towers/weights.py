@@ -41,9 +41,21 @@ class TowerWeights:
         others = set(self._files.names()) - {stored for stored, _ in self._places.values()}
         refuse_unexpected(name for name in others if name.startswith(prefixes) and not name.startswith(unused))
 
+    def __contains__(self, name: str) -> bool:
+        return name in self.shapes
+
+    def shape(self, name: str) -> Shape:
+        return self.shapes[name]
+
     def read(self, name: str) -> Array:
         """In the stored type."""
         return self._files.read(*self._places[name]).reshape(self.shapes[name])
+
+    def read_rows(self, name: str, rows: range) -> Array:
+        stored, own = self._places[name]
+        if len(own) < self.shapes[name][0]:  # it has extra axes
+            return self.read(name)[rows.start : rows.stop]
+        return self._files.read(stored, own[rows.start : rows.stop])
 
     def checksum(self) -> int:
         return self._files.checksum(self._prefixes)

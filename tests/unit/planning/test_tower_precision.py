@@ -6,6 +6,7 @@ import pytest
 
 from support import tiny
 from support.internvl import real_config
+from vlmesh import kernels
 from vlmesh.cli.local.placement import Machine, place
 from vlmesh.cli.settings import PlanSettings
 from vlmesh.common import host
@@ -23,7 +24,10 @@ from vlmesh.vision_encoder.towers import load_tower
         ("float32", "bfloat16", "torch.bfloat16"),
     ],
 )
-def test_a_cpu_rounds_a_tower_to_bfloat16_only_as_published_or_asked(tmp_path, monkeypatch, published, asked, expected):
+def test_without_kernels_a_cpu_takes_bfloat16_only_as_published_or_asked(
+    tmp_path, monkeypatch, published, asked, expected
+):
+    monkeypatch.setattr(kernels, "unavailable", lambda: "they were not built")
     monkeypatch.setattr(host, "has_fast_bfloat16", lambda: True)
     tiny.edit_config(tiny.idefics3(tmp_path), dtype=published)
     checkpoint, model = open_model(str(tmp_path))
@@ -45,3 +49,21 @@ def test_a_gpu_is_planned_for_the_publishers_type_or_float32(tmp_path, published
     model, machine = open_model(str(tmp_path))[1], Machine((Gpu(0, "card", 24 << 30, has_bfloat16),))
     _, encoder = place(PlanSettings(dtype=asked), machine, [], model.vision, model)
     assert encoder.weight_bytes == model.vision.num_parameters * width
+
+
+@pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
+@pytest.mark.parametrize(
+    ("published", "asked", "backend", "width"),
+    [
+        ("bfloat16", "auto", "native", 2),
+        ("float32", "bfloat16", "native", 2),
+        ("float32", "auto", "native", 4),
+        ("bfloat16", "float32", "torch", 4),
+    ],
+)
+def test_a_cpu_is_planned_for_the_stored_weights(tmp_path, published, asked, backend, width):
+    (tmp_path / "config.json").write_text(json.dumps(real_config("26B") | {"torch_dtype": published}))
+    model = open_model(str(tmp_path))[1]
+    _, encoder = place(PlanSettings(dtype=asked), Machine(cpu_pools=(64 << 30,)), [], model.vision, model)
+    assert (encoder.backend, encoder.weight_bytes) == (backend, model.vision.num_parameters * width)
+    assert encoder.runtimes == (("torch",) if backend == "torch" else ())
