@@ -98,6 +98,7 @@ def split_layers(spec: DecoderSpec, stages: Sequence[Capacity], workload: Worklo
     """Minimises the slowest stage's time, with at least one layer each, within memory if any split is.
 
     Time follows the weights that a rank multiplies by, so the head counts and the embedding lookup does not.
+    On a CPU prompts take about half of the time, and they skip the head, so there it counts half.
     Layers are alike, so giving each to the stage that it slows least is optimal.
     """
     if len(stages) > spec.num_layers:
@@ -109,7 +110,8 @@ def split_layers(spec: DecoderSpec, stages: Sequence[Capacity], workload: Worklo
         count = counts[index] + 1
         start = spec.num_layers - count if index == last else index
         footprint = Footprint.of_layers(spec, stages[index], workload, range(start, start + count), cuts_known=False)
-        weights = count * spec.layer_parameters + (index == last) * spec.head_parameters
+        head_share = (index == last) * (1 if stages[index].on_gpu else 0.5)
+        weights = count * spec.layer_parameters + head_share * spec.head_parameters
         return footprint.missing_bytes, weights / max(stages[index].num_ranks, 1)
 
     for _ in range(spec.num_layers - len(stages)):

@@ -23,7 +23,7 @@ def test_the_project_as_it_is_answers_a_question_about_an_image(default_project,
         messages = [user(disc(colour), "What colour is the circle?", detail="low")]
         reply = default_project.api.openai.chat.completions.create(model=SMOLVLM, messages=messages, temperature=0)
         assert colour in reply.choices[0].message.content.lower()
-    assert [stage["layers"] for stage in default_project.stages()] == [[0, 19], [19, 30]]
+    assert [stage["layers"] for stage in default_project.stages()] == [[0, 17], [17, 30]]
     assert default_project.api.describe()["store"].startswith("redis:")
     assert hub.downloads(SMOLVLM).count("model.safetensors") == 1
 

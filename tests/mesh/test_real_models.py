@@ -52,7 +52,7 @@ def test_greedy_tokens_equal_transformers(published, backend):
 
 def test_the_official_client_gets_a_right_streamed_answer_at_int8():
     with serve(SMOLVLM, "--quantization int8") as api:
-        assert [stage["layers"] for stage in api.members("llm-stage")] == [[0, 19], [19, 30]]
+        assert [stage["layers"] for stage in api.members("llm-stage")] == [[0, 17], [17, 30]]
         for colour in ("red", "green"):
             content = [image_part(disc(colour), "low"), {"type": "text", "text": "What colour is the circle?"}]
             messages = [{"role": "user", "content": content}]

@@ -21,8 +21,9 @@ def spec(num_layers, vocab_size=49152):
 WORKLOAD = Workload(max_step_tokens=16, max_num_seqs=1, context=64)
 
 
-def capacity(memory=1 << 50):
-    return Capacity(num_ranks=1, memory_bytes=memory, bytes_per_weight=2, bytes_per_activation=2, bytes_per_kv_value=2)
+def capacity(memory=1 << 50, on_gpu=False):
+    widths = {"bytes_per_weight": 2, "bytes_per_activation": 2, "bytes_per_kv_value": 2}
+    return Capacity(num_ranks=1, memory_bytes=memory, on_gpu=on_gpu, **widths)
 
 
 def counts(decoder, stages):
@@ -30,9 +31,10 @@ def counts(decoder, stages):
 
 
 def test_plans_are_balanced_with_the_head_counted():
-    assert counts(spec(30), [capacity()] * 2) == [19, 11]
-    assert counts(spec(30), [capacity()] * 4) == [10, 9, 9, 2]
-    assert counts(spec(61, vocab_size=12288), [capacity()] * 8) == [8] * 6 + [7, 6]
+    assert counts(spec(30), [capacity()] * 2) == [17, 13]
+    assert counts(spec(30), [capacity(on_gpu=True)] * 2) == [19, 11]
+    assert counts(spec(30), [capacity(on_gpu=True)] * 4) == [10, 9, 9, 2]
+    assert counts(spec(61, vocab_size=12288), [capacity(on_gpu=True)] * 8) == [8] * 6 + [7, 6]
     with pytest.raises(VlmeshError, match="3 stages need a layer each, but the model has 2"):
         counts(spec(2), [capacity()] * 3)
 
@@ -47,7 +49,8 @@ def test_the_split_is_the_best_of_all_that_fit(num_layers, vocab_size, megabytes
     stages = [capacity(limit * 10**6) for limit in megabytes]
 
     def slowest(split):
-        return max(n * decoder.layer_parameters + (i == last) * decoder.head_parameters for i, n in enumerate(split))
+        head = decoder.head_parameters / 2
+        return max(n * decoder.layer_parameters + (i == last) * head for i, n in enumerate(split))
 
     def fits(split):
         return Split.of(decoder, stages, WORKLOAD, ranges_of(split)).fits
