@@ -1,6 +1,7 @@
 """The scheduler's process: the Scheduler and Membership services."""
 
 import asyncio
+import gc
 import itertools
 import logging
 from collections.abc import AsyncIterator, Iterator
@@ -124,6 +125,7 @@ async def run(settings: SchedulerSettings) -> None:
     REGISTRY.register(service)
     scheduler_pb2_grpc.add_SchedulerServicer_to_server(service, endpoint.server)
     membership_pb2_grpc.add_MembershipServicer_to_server(service, endpoint.server)
+    gc.freeze()  # a full collection would otherwise walk all modules, and hold up a step for tens of milliseconds
     await endpoint.start(pb.STATE_STANDBY)
     # Gateways hold all that a sequence needs, so a scheduler drains by handing over the lease.
     await run_together(leadership.run(model), drain_on_sigterm(lambda: asyncio.sleep(0), settings.drain_timeout))

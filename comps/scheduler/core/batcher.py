@@ -146,8 +146,9 @@ class Batcher:
         return orders + self._update_image_cache()
 
     def _update_image_cache(self) -> list[Prefetch | Release]:
-        in_use = (key for step in self.in_flight for c in step.chunks if c.sequence.images for key in c.image_keys)
-        return self.image_cache.update(in_use, self.running, self.waiting, self.pool.cached_until)
+        in_use = (key for step in self.in_flight for c in step.chunks if c.images or c.views for key in c.image_keys)
+        running = (sequence for sequence in self.running if sequence.num_scheduled < sequence.images_end)
+        return self.image_cache.update(in_use, running, self.waiting, self.pool.cached_until)
 
     def _admit(self) -> None:
         """In order of arrival. Others may pass a follower, but leave it a place among the running."""
@@ -210,8 +211,11 @@ class Batcher:
         return chunks
 
     def _add_guesses(self, chunks: list[Chunk], budget: int) -> None:
-        """Guesses take only tokens and blocks that nothing else wants, and never run past a sequence's end."""
-        for chunk in chunks:
+        """Guesses take only tokens and blocks that nothing else wants, and never run past a sequence's end.
+
+        Looking for them takes time too, so no more sequences are asked than could get one.
+        """
+        for chunk in chunks[:budget]:
             sequence = chunk.sequence
             limit = min(self.limits.num_guesses, budget, sequence.max_tokens - sequence.num_output_tokens - 1)
             guesses = sequence.guesser.guess(sequence.tokens, limit, sequence.stop_token_ids) if limit > 0 else []
@@ -239,7 +243,7 @@ class Batcher:
     def _reach(self, sequence: Sequence) -> int:
         """How far a chunk may go: to the last token, or to the first use of an image that is not ready."""
         start, end = sequence.num_scheduled, len(sequence.tokens)
-        for image in sequence.images:
+        for image in sequence.images if start < sequence.images_end else ():
             if not self.image_cache.is_ready(image, start):
                 end = image.first_use(start, end)
         return end
@@ -247,17 +251,13 @@ class Batcher:
     def _make_chunk(self, sequence: Sequence, end: int) -> Chunk:
         start, sequence.num_scheduled = sequence.num_scheduled, end
         is_last = end == len(sequence.tokens)
+        token_ids, block_ids = sequence.tokens[start:end], sequence.blocks[: self.pool.blocks_for(end)]
         chunk = Chunk(
-            sequence,
-            sequence.num_evictions,
-            start,
-            token_ids=sequence.tokens[start:end],
-            block_ids=sequence.blocks[: self.pool.blocks_for(end)],
-            samples=is_last and sequence.max_tokens > 0,
+            sequence, sequence.num_evictions, start, token_ids, block_ids, is_last and sequence.max_tokens > 0
         )
-        if sequence.images and sequence.images[0].cross_rows:
+        if start < sequence.images_end and sequence.images[0].cross_rows:
             chunk.views = sequence.views(start, end)
-        elif sequence.images:
+        elif start < sequence.images_end:
             chunk.images = sequence.image_slices(start, end)
         if sequence.scores_prompt:
             chunk.scored_ids = sequence.tokens[start + 1 : min(end + 1, sequence.num_prompt_tokens)]

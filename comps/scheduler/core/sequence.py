@@ -113,6 +113,11 @@ class Sequence:
     pooled: list[float] = field(default_factory=list, init=False)
     history_sent: bool = field(default=False, init=False)
     guesser: Guesser = field(default_factory=Guesser, init=False)
+    images_end: int = field(init=False)
+    """From this position on it needs no image."""
+
+    def __post_init__(self) -> None:
+        self.images_end = max((image.end for image in self.images), default=0)
 
     @property
     def num_output_tokens(self) -> int:
@@ -121,7 +126,7 @@ class Sequence:
     @property
     def is_decoding(self) -> bool:
         """Whether only the newest output token is left to compute, or is being computed."""
-        return self.num_output_tokens > 0 and self.num_computed >= len(self.tokens) - 1
+        return self.num_prompt_tokens < len(self.tokens) <= self.num_computed + 1
 
     @property
     def needs_every_row(self) -> bool:

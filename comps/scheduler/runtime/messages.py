@@ -65,14 +65,17 @@ def to_chunk_results(result: stage_pb2.StepResult) -> dict[int, ChunkResult]:
     return {c.index: ChunkResult(c.more_token_ids, c.logprobs, c.scores, c.pooled, c.error) for c in result.chunks}
 
 
-def to_response(output: Output) -> scheduler_pb2.GenerateResponse:
-    return scheduler_pb2.GenerateResponse(
-        index=output.sequence.num_output_tokens - len(output.token_ids),
-        token_ids=output.token_ids,
-        finish_reason=f"FINISH_REASON_{output.finish_reason.name}" if output.finish_reason else None,
-        num_cached_tokens=output.sequence.num_cached,
-        detail=output.detail,
-        logprobs=output.logprobs,
-        prompt_logprobs=output.prompt_scores,
-        embedding=output.embedding,
-    )
+def write_response(response: scheduler_pb2.GenerateResponse, output: Output) -> None:
+    """In place, so that a feed need not copy it. Most are one token, and every field that is set takes time."""
+    response.index = output.sequence.num_output_tokens - len(output.token_ids)
+    response.token_ids.extend(output.token_ids)
+    response.num_cached_tokens = output.sequence.num_cached or 0
+    if output.finish_reason or output.logprobs or output.prompt_scores:
+        rest = scheduler_pb2.GenerateResponse(
+            finish_reason=f"FINISH_REASON_{output.finish_reason.name}" if output.finish_reason else None,
+            detail=output.detail,
+            logprobs=output.logprobs,
+            prompt_logprobs=output.prompt_scores,
+            embedding=output.embedding,
+        )
+        response.MergeFrom(rest)

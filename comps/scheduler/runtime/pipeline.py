@@ -19,7 +19,7 @@ from ..core.images import Prefetch
 from ..core.sequence import Sequence
 from ..core.steps import FinishReason, Output, Step
 from .limits import batch_limits
-from .messages import to_chunk_results, to_prefetch, to_response, to_step
+from .messages import to_chunk_results, to_prefetch, to_step, write_response
 
 _FAILURES = {FinishReason.ERROR: grpc.StatusCode.ABORTED, FinishReason.REFUSED: grpc.StatusCode.INVALID_ARGUMENT}
 
@@ -44,11 +44,11 @@ class _Caller:
     has_token: bool
     started: float = field(default_factory=time.perf_counter)
 
-    def note(self, response: scheduler_pb2.GenerateResponse) -> None:
-        if not self.has_token and response.token_ids:
+    def note(self, output: Output) -> None:
+        if not self.has_token and output.token_ids:
             self.has_token = True
             latencies.FIRST_TOKEN.append(time.perf_counter() - self.started)
-        if response.finish_reason:
+        if output.finish_reason:
             latencies.WHOLE.append(time.perf_counter() - self.started)
 
 
@@ -123,19 +123,20 @@ class Pipeline:
         self._deliver(outputs)
 
     def _deliver(self, outputs: list[Output]) -> None:
-        feeds: defaultdict[Peer, list[scheduler_pb2.GenerateResponse]] = defaultdict(list)
+        feeds: defaultdict[Peer, pb.Directive] = defaultdict(pb.Directive)
         for output in outputs:
             sequence, finish_reason = output.sequence, output.finish_reason
             caller = self._callers.pop(sequence) if finish_reason else self._callers[sequence]
             if finish_reason in _FAILURES:
                 caller.outbox.put_nowait(Failure(_FAILURES[finish_reason], output.detail))
                 continue
-            response = to_response(output)
-            caller.note(response)
             if caller.gateway:
-                response.tag = caller.tag
-                feeds[caller.gateway].append(response)
+                response = feeds[caller.gateway].feed.responses.add(tag=caller.tag)
+            else:
+                response = scheduler_pb2.GenerateResponse()
+            write_response(response, output)
+            caller.note(output)
             if finish_reason or not caller.gateway:
                 caller.outbox.put_nowait(response)
-        for gateway, responses in feeds.items():
-            gateway.send(pb.Directive(feed=pb.Feed(responses=responses)))
+        for gateway, directive in feeds.items():
+            gateway.send(directive)
