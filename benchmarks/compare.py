@@ -10,6 +10,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from suite import growth, machine, quality, small_print, speculation, text, vision
 from suite.report import new_parser, publish
+from suite.two_billion import scheduling
 
 PARTS = {
     "machine": machine.run,
@@ -17,6 +18,8 @@ PARTS = {
     "speculation": speculation.run,
     "vision": vision.run,
     "growth": growth.run,
+    "2b-long-prompt": scheduling.long_prompt,
+    "2b-pinned": scheduling.pinned_stages,
     "perplexity": quality.perplexity,
     "small-print": small_print.run,
     "pages": quality.pages,

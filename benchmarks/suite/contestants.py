@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import httpx2
+import psutil
 from huggingface_hub import snapshot_download
 
 from support.environments import NO_TELEMETRY, Environment, made_once
@@ -35,6 +36,16 @@ def client_of(api: Api) -> Server:
 @contextlib.contextmanager
 def vlmesh(flags: str, model: str = SMOLLM) -> Iterator[Server]:
     with serve(model, f"{flags} --log-level warning") as api:
+        yield client_of(api)
+
+
+@contextlib.contextmanager
+def pinned(cpus: list[int], model: str = SMOLLM) -> Iterator[Server]:
+    """A stage with one thread on each of these cores. The other services and the client run wherever there is time."""
+    with serve(model, f"{INT8} --threads 1 --pipeline-parallel-size {len(cpus)} --log-level warning") as api:
+        for stage, cpu in zip(api.members("llm-stage"), cpus, strict=True):
+            for thread in psutil.Process(stage["pid"]).threads():
+                os.sched_setaffinity(thread.id, {cpu})
         yield client_of(api)
 
 

@@ -2,33 +2,15 @@
 
 import contextlib
 import functools
-import os
-from collections.abc import Iterator
 
-import psutil
-
-from support.mesh import SMOLLM, serve
 from vlmesh.common import host
 
 from . import contestants
 from .figures import in_turns
-from .load import PROMPT_TOKENS, Server, new_prompt
+from .load import PROMPT_TOKENS, new_prompt
 from .report import Section
 
-# The default split suits decoding, where the head counts. Half of this workload is prompts, where it does not.
-TUNING = "--layer-split 17,13 --max-num-batched-tokens 256"
 STAGES, CLIENTS = (1, 2, 3, 4), (1, 8)
-
-
-@contextlib.contextmanager
-def _pinned(num_stages: int, tuning: str = "") -> Iterator[Server]:
-    """Each stage has one thread and one core. The other services and the client run wherever there is time."""
-    flags = f"{contestants.INT8} --threads 1 --pipeline-parallel-size {num_stages} --log-level warning"
-    with serve(SMOLLM, f"{flags} {tuning}") as api:
-        for stage, cpu in zip(api.members("llm-stage"), host.cpus(), strict=False):
-            for thread in psutil.Process(stage["pid"]).threads():
-                os.sched_setaffinity(thread.id, {cpu})
-        yield contestants.client_of(api)
 
 
 def run(rounds: int) -> Section:
@@ -49,12 +31,10 @@ def run(rounds: int) -> Section:
     )
     table = section.table("", "From", "To", "Ratio")
     if len(host.cpus()) > 1:
-        with _pinned(1) as one, _pinned(2) as two, _pinned(2, TUNING) as tuned:
-            pinned = {"One pinned stage to two, 32 clients, tokens/s": two, "": one, f"The same with `{TUNING}`": tuned}
-            piped = in_turns(rounds, {name: functools.partial(mesh.text_rate, 32) for name, mesh in pinned.items()})
-        alone = piped.pop("")
-        for name, rate in piped.items():
-            table.append([name, f"{alone:.0f}", f"{rate:.0f}", f"{rate / alone:.2f}"])
+        with contestants.pinned(host.cpus()[:1]) as one, contestants.pinned(host.cpus()[:2]) as two:
+            alone, piped = in_turns(rounds, {1: lambda: one.text_rate(32), 2: lambda: two.text_rate(32)}).values()
+        name = "One pinned stage to two, 32 clients, tokens/s"
+        table.append([name, f"{alone:.0f}", f"{piped:.0f}", f"{piped / alone:.2f}"])
     name = f"A prompt of {lengths[0]} tokens to {lengths[1]}, first token in ms"
     table.append([name, f"{short:.0f}", f"{long:.0f}", f"{long / short:.1f}"])
     return section
