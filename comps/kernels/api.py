@@ -13,7 +13,3 @@ constants = ffi.dlopen(None)  # they come from the header, so they need no build
 
 Pointer = Any
 """One from `ffi.new` or `ffi.from_buffer` keeps its memory alive. A copy of it in a structure does not."""
-
-
-def new_matrix(num_outputs: int, num_inputs: int, bits: int) -> Pointer:
-    return ffi.new("Matrix *", {"num_outputs": num_outputs, "num_inputs": num_inputs, "bits": bits})

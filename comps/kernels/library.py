@@ -12,7 +12,7 @@ from ..common.errors import VlmeshError
 from ..common.rpc.tensors import BFLOAT16, Array
 from . import REBUILD, instruction_set, library_path, unavailable
 from .api import SOURCES, Pointer, constants, ffi
-from .memory import empty_rows, reserve
+from .memory import reserve
 
 FORMATS = {
     np.dtype(np.float32): constants.FLOAT32,
@@ -79,17 +79,3 @@ class Kernels:
         data = ffi.from_buffer(weights.view(np.uint8))  # bfloat16 gives no buffer
         vectors = [ffi.from_buffer("float[]", vector) for vector in (biases, scales)]
         self.library.matrix_pack(self.pool, matrix, first_row, count, data, FORMATS[dtype], *vectors)
-
-    def linear(
-        self, rows: Array, matrix: Pointer, epilogue: int = constants.STORE, second: Pointer = ffi.NULL
-    ) -> Array:
-        """[rows, inputs] through the matrix, the epilogue and the second matrix, to float32 [rows, outputs]."""
-        if rows.shape[1:] != (matrix.num_inputs,):
-            raise ValueError(f"rows of shape {rows.shape} do not fit a matrix with {matrix.num_inputs} inputs")
-        if second and second.num_inputs != matrix.num_outputs:
-            raise ValueError(f"{matrix.num_outputs} outputs do not fit a matrix with {second.num_inputs} inputs")
-        rows, result = np.ascontiguousarray(rows, np.float32), empty_rows(len(rows), (second or matrix).num_outputs)
-        target, source = ffi.from_buffer("float[]", result), ffi.from_buffer("float[]", rows)
-        if not self.library.linear(self.pool, target, source, len(rows), matrix, epilogue, second):
-            raise MemoryError
-        return result

@@ -36,11 +36,11 @@ class RowBuffer:
         """The next call may hand out the same memory."""
         held, width = self._rows.shape
         if count > held or held > max(4 * count, (32 << 20) // (4 * width)):  # one huge step must not stay for good
-            self._rows = empty_rows(count, width)
+            self._rows = _empty_rows(count, width)
         return self._rows[:count]
 
 
-def empty_rows(count: int, width: int) -> Array:
+def _empty_rows(count: int, width: int) -> Array:
     """Float32 [count, width] that starts on a cache line, so that a vector seldom straddles two."""
     values = np.empty(count * width + CACHE_LINE // 4, np.float32)
     start = -values.ctypes.data % CACHE_LINE // 4

@@ -35,11 +35,6 @@ void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const v
 // What becomes of a result. An activation of a gated matrix applies to the gate, which then multiplies the value.
 typedef enum { STORE, ADD, SILU, GELU, GELU_TANH } Epilogue;
 
-// From [num_rows][inputs] floats through the matrix and the activation, or STORE for none, and then through the
-// `second` matrix if there is one. It gives 0 if memory ran out.
-int linear(Pool *pool, float *to, const float *from, int num_rows, const Matrix *matrix, Epilogue activation,
-           const Matrix *second);
-
 typedef struct {
     const float *weight, *bias;  // with a bias it is a layer norm, else an RMS norm
 } Norm;

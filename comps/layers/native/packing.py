@@ -10,8 +10,8 @@ from ...kernels.api import Pointer, ffi
 from ...kernels.library import FORMATS, Kernels
 from ..ops import Linear, Norm
 
-Storage = Literal["stored", "bfloat16", "float16", "int8", "int4"]
-"""What a matrix is held as. Only the first rounds nothing."""
+Storage = Literal["stored", "float32", "bfloat16", "float16", "int8", "int4"]
+"""What a matrix is held as. A narrower type than the stored one rounds it."""
 
 _VALUES_PER_READ = 1 << 20
 _BITS = {"int8": 8, "int4": 4}

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.named_weights import NamedWeights
 from vlmesh import kernels
 from vlmesh.kernels.library import Kernels
 from vlmesh.layers.native.program import Program, Step
@@ -24,16 +25,10 @@ def instruction_set(request, monkeypatch):
     monkeypatch.setenv(kernels.VARIABLE, request.param)
 
 
-class NormWeights(dict):
+class NormWeights(NamedWeights):
     def __init__(self, spec, width):
         shapes = spec.shapes("q", width) | spec.shapes("k", width) if spec else {}
         super().__init__({name: 1 + 0.3 * normal(width, seed=i) for i, name in enumerate(shapes)})
-
-    def shape(self, name):
-        return self[name].shape
-
-    def read_rows(self, name, rows):
-        return self[name][rows]
 
 
 def normal(*shape, seed=0):

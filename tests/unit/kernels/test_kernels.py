@@ -5,10 +5,15 @@ import math
 import numpy as np
 import pytest
 
+from support.named_weights import NamedWeights
 from vlmesh import kernels
 from vlmesh.common.rpc.tensors import BFLOAT16
-from vlmesh.kernels.api import constants, new_matrix
-from vlmesh.kernels.library import FORMATS, Kernels
+from vlmesh.kernels.api import constants, ffi
+from vlmesh.kernels.library import Kernels
+from vlmesh.layers.native.program import Program
+from vlmesh.layers.ops import Linear, Mlp
+
+FIRST, SECOND = Linear(("first",)), Linear(("second",))
 
 needs_kernels = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
 every_format = pytest.mark.parametrize(
@@ -22,12 +27,14 @@ def instruction_set(request, monkeypatch):
     return request.param
 
 
-def product(rows, weights, biases=None, bits=8, epilogue=constants.STORE, scales=None):
-    library, matrix = Kernels(2), new_matrix(*weights.shape, bits)
-    matrix.format = FORMATS.get(weights.dtype, constants.FLOAT32)
-    library.place([matrix])
-    library.pack(matrix, 0, weights, biases, scales)
-    return library.linear(rows, matrix, epilogue)
+def record(tensors, bits, build=lambda ops, x: ops.linear(x, FIRST), num_threads=2):
+    weights = NamedWeights({name: tensor for name, tensor in tensors.items() if tensor is not None})
+    storage = {4: "int4", 8: "int8", 16: "stored", 32: "float32"}[bits]
+    return Program(Kernels(num_threads), weights, weights.shape("first.weight")[1], build, lambda _: storage)
+
+
+def product(rows, weights, biases=None, bits=8, scales=None):
+    return record({"first.weight": weights, "first.bias": biases, "first.scale": scales}, bits)(rows)
 
 
 def normal(*shape):
@@ -143,31 +150,30 @@ def test_weights_of_any_type_are_rounded_alike(instruction_set, dtype):
 
 
 @pytest.mark.parametrize(
-    ("epilogue", "function"),
+    ("activation", "function"),
     [
-        (constants.SILU, lambda x: x * (1 + math.tanh(x / 2)) / 2),
-        (constants.GELU, lambda x: x * (1 + math.erf(x / 2**0.5)) / 2),
-        (constants.GELU_TANH, lambda x: x * (1 + math.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2),
+        ("silu", lambda x: x * (1 + math.tanh(x / 2)) / 2),
+        ("gelu", lambda x: x * (1 + math.erf(x / 2**0.5)) / 2),
+        ("gelu_tanh", lambda x: x * (1 + math.tanh((2 / math.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2),
     ],
 )
-def test_an_epilogue_computes_its_activation(instruction_set, epilogue, function):
+def test_an_mlp_computes_its_activation(instruction_set, activation, function):
     points = np.float32([*np.linspace(-12, 12, 481), -1e4, -100, 100, 1e4])
-    (ours,) = product(np.zeros((1, 1)), np.zeros((len(points), 1)), points, epilogue=epilogue)
+    tensors = {"first.weight": np.zeros((len(points), 1)), "first.bias": points, "second.weight": np.eye(len(points))}
+    (ours,) = record(tensors, 32, lambda ops, x: ops.mlp(x, Mlp(FIRST, activation, SECOND)))(np.zeros((1, 1)))
     assert np.allclose(ours, [function(x) for x in points.tolist()], rtol=1e-5, atol=1e-6)
 
 
 @needs_kernels
 def test_more_threads_than_cores_lose_no_task():
-    library, matrix, rows = Kernels(9), new_matrix(640, 64, 8), normal(2, 9, 64)
-    library.place([matrix])
-    library.pack(matrix, 0, normal(640, 64))
+    program, rows = record({"first.weight": normal(640, 64)}, 8, num_threads=9), normal(2, 9, 64)
     expected = [product(some, normal(640, 64)) for some in rows]
-    assert all(np.array_equal(library.linear(rows[turn % 2], matrix), expected[turn % 2]) for turn in range(2000))
+    assert all(np.array_equal(program(rows[turn % 2]), expected[turn % 2]) for turn in range(2000))
 
 
 @needs_kernels
 def test_shapes_that_do_not_fit_are_refused():
-    library, matrix = Kernels(1), new_matrix(4, 8, 8)
+    library, matrix = Kernels(1), ffi.new("Matrix *", {"num_outputs": 4, "num_inputs": 8, "bits": 8})
     library.place([matrix])
     for first_row, weights in ((1, normal(4, 8)), (0, normal(4, 9))):
         with pytest.raises(ValueError, match="no place"):
@@ -175,5 +181,3 @@ def test_shapes_that_do_not_fit_are_refused():
     matrix.bits, matrix.format = 16, constants.BFLOAT16
     with pytest.raises(ValueError, match="cannot hold float16"):
         library.pack(matrix, 0, normal(4, 8).astype(np.float16))
-    with pytest.raises(ValueError, match="8 inputs"):
-        library.linear(normal(2, 9), matrix)

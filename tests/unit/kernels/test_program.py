@@ -5,6 +5,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from support.named_weights import NamedWeights
 from vlmesh import kernels
 from vlmesh.common.errors import BadInputError
 from vlmesh.common.rpc.tensors import BFLOAT16
@@ -23,17 +24,11 @@ TILE = LayerSpec(40, NormSpec("layer", 0.3), Attention(2, 2, 12, "tile", qkv_bia
 NUM_ROWS = 401  # three slices
 
 
-class Weights(dict):
+class Weights(NamedWeights):
     def __init__(self, shapes, dtype=np.float32):
         random = np.random.default_rng(0)
         for name, shape in shapes.items():
             self[name] = (random.standard_normal(shape) / (shape[1] ** 0.5 if shape[1:] else 1.5)).astype(dtype)
-
-    def shape(self, name):
-        return self[name].shape
-
-    def read_rows(self, name, rows):
-        return self[name][rows.start : rows.stop]
 
 
 class Numpy:
@@ -153,7 +148,7 @@ def test_weights_are_rounded_only_when_asked(dtypes, storage, width):
     ],
 )
 def test_operations_that_do_not_fit_are_refused(build):
-    with pytest.raises(ValueError, match="40|72"):
+    with pytest.raises(ValueError, match=r"40|72"):
         record(stack(TILE, 1)[0], 40, build)
 
 
