@@ -69,14 +69,13 @@ static void store_groups(uint8_t *to, size_t stride, Floats groups[][GROUP_VECTO
     } else if (arithmetic <= BYTES) {
         for (int i = 0; i < count; i++) rotate(groups[i], groups[i]);
         for (int i = 0; i < count; i++) {
-            float peak = largest_magnitude(groups[i]) + 1e-18f, length = arithmetic == BYTES ? span_length(groups[i]) : 0;
-            float level = top_level(peak, ACTIVATION_LIMIT, length, ROW_SPAN_LENGTH);
-            gains[i] = level / peak;
-            ((RowBytes *)(to + i * stride))->scale = peak / level;
+            float peak = largest_magnitude(groups[i]) + 1e-20f;
+            gains[i] = ACTIVATION_LIMIT / peak;
+            ((RowBytes *)(to + i * stride))->scale = peak * (1.0f / ACTIVATION_LIMIT);
         }
         for (int i = 0; i < count; i++) store_bytes((RowBytes *)(to + i * stride), groups[i], gains[i], arithmetic);
     } else {
-        for (int i = 0; i < count; i++) gains[i] = ROW_PAIRS_LENGTH / (length_of(groups[i]) + 1e-18f);
+        for (int i = 0; i < count; i++) gains[i] = ROW_LENGTH / (length_of(groups[i]) + 1e-18f);
         for (int i = 0; i < count; i++) {
             RowPairs *row = (RowPairs *)(to + i * stride);
             row->scale = 1 / gains[i];

@@ -6,6 +6,11 @@
 
 #include "activations.h"
 
+// A block's first tile reads it from memory. It has fewer rows, since it may also need registers to turn weights.
+#define FIRST_ROWS (REGISTERS > 16 ? 8 : 4)
+#define TILE_ROWS (REGISTERS > 16 ? 10 : 6)
+#define AHEAD 256  // bytes by which a low tile fetches each plane before it reads there
+
 // Cells that follow each other in a panel.
 typedef struct {
     const uint8_t *cells;
@@ -15,20 +20,20 @@ typedef struct {
 
 typedef struct {
     Block block;
-    Block coming;  // some planes of the next block; each tile fetches its share, so that reading and arithmetic overlap
+    Block coming;  // some planes of the next block, which this tile fetches, so that reading and arithmetic overlap
     const uint8_t *rows;
     size_t group_stride;
     const float *gains;
-    Ints *pairs;  // the block's 16-bit weights as int16, which its first tile leaves here for the others
+    Ints *scratch;  // as large as a block. A first tile of FIRST_ROWS leaves the weights that it has turned here
 } Tile;
 
 // Where a tile's weights come from: as they are packed, turned to int16 from either format, or as so turned before.
 typedef enum { PACKED, FROM_BFLOAT16, FROM_FLOAT16, TURNED } Source;
 
-// As many rows as the registers hold, beside what unpacking the weights takes.
+INLINE int turns_weights(Source source) { return source == FROM_BFLOAT16 || source == FROM_FLOAT16; }
+
 INLINE int tallest_tile(Arithmetic arithmetic, Source source) {
-    if (REGISTERS > 16) return 8;
-    return source == FROM_BFLOAT16 || source == FROM_FLOAT16 ? 2 : arithmetic == NIBBLES ? 4 : 6;
+    return turns_weights(source) || arithmetic == NIBBLES ? FIRST_ROWS : TILE_ROWS;
 }
 
 INLINE Ints word_at(const void *words, int index) {
@@ -37,17 +42,11 @@ INLINE Ints word_at(const void *words, int index) {
     return splat_int(word);
 }
 
-INLINE Ints load_weights(const uint8_t *strip, int half, int word, const Tile *tile, Arithmetic arithmetic,
-                         Source source) {
-    strip += half * sizeof(Ints);
-    if (source == FROM_FLOAT16)
-        return pair_up(load_halves(strip), load_halves(strip + sizeof(Ints) / 2), load(tile->gains + half * LANES));
-    Ints weights = load_ints(strip);
-    if (source == FROM_BFLOAT16) {
-        Floats first = (Floats)((Words)weights << 16), second = (Floats)((Words)weights & 0xffff0000);
-        return pair_up(first, second, load(tile->gains + half * LANES));
-    }
-    return arithmetic == NIBBLES ? look_up_nibbles(repeat_table(LEVELS), weights, word % 2) : weights;
+INLINE Ints load_weights(const uint8_t *from, int word, Floats gains, Arithmetic arithmetic, Source source) {
+    if (source == FROM_FLOAT16) return pair_up(load_halves(from), load_halves(from + sizeof(Ints) / 2), gains);
+    Words words = (Words)load_ints(from);
+    if (source == FROM_BFLOAT16) return pair_up((Floats)(words << 16), (Floats)(words & 0xffff0000), gains);
+    return arithmetic == NIBBLES ? look_up_nibbles(repeat_table(LEVELS), (Ints)words, word % 2) : (Ints)words;
 }
 
 INLINE Ints add_products(Ints sums, Ints weights, Ints values, Arithmetic arithmetic) {
@@ -61,81 +60,101 @@ INLINE Ints add_products(Ints sums, Ints weights, Ints values, Arithmetic arithm
     return arithmetic == PAIRS ? dot_pairs(sums, weights, values) : dot(sums, weights, values);
 }
 
-INLINE Floats add_sums(Floats totals, Ints sums, const void *row, const float *factors, Arithmetic arithmetic) {
-    if (arithmetic > PAIRS) return totals + (Floats)sums;
+// Adds up `count` words of each row from `first` on, with the strips that start at `strip`.
+INLINE void add_strips(Ints sums[][2], const uint8_t *strip, size_t stride, const uint8_t *rows, int first, int count,
+                       const Floats gains[2], Ints *turned, int height, Arithmetic arithmetic, Source source) {
+    UNROLLED for (int i = 0; i < count; i++) {
+        int is_new = arithmetic != NIBBLES || i % 2 == 0;
+        if (i && is_new) strip += stride;
+        if (is_new && height <= FIRST_ROWS && source != TURNED)
+            UNROLLED for (int line = 0; line < STRIP_BYTES; line += CACHE_LINE) prefetch_near(strip + AHEAD + line);
+        Ints weights[2];
+        UNROLLED for (int half = 0; half < 2; half++) {
+            if (source == TURNED) weights[half] = turned[2 * i + half];
+            else weights[half] = load_weights(strip + half * sizeof(Ints), i, gains[half], arithmetic, source);
+            KEEP_IN_REGISTER(weights[half]);
+            if (turns_weights(source) && height == FIRST_ROWS) turned[2 * i + half] = weights[half];
+        }
+        UNROLLED for (int r = 0; r < height; r++) {
+            Ints values = word_at(rows + r * prepared_group_bytes(arithmetic), first + i);
+            sums[r][0] = add_products(sums[r][0], weights[0], values, arithmetic);
+            sums[r][1] = add_products(sums[r][1], weights[1], values, arithmetic);
+        }
+    }
+}
+
+// The sums of one cell.
+INLINE void add_cell(Ints sums[][2], const uint8_t *cell, size_t plane_bytes, const uint8_t *rows, const Floats gains[2],
+                     Ints *scratch, int height, Arithmetic arithmetic, Source source) {
+    const RowBytes *bytes = (const RowBytes *)rows;
 #if SHORT_SUMS
-    if (arithmetic == BYTES) sums = add_halves(sums);
+    if (arithmetic == BYTES) {
+        UNROLLED for (int first = 0; first < NUM_PLANES; first += SPAN, cell += SPAN * plane_bytes) {
+            UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = word_at(bytes[r].offsets, first / SPAN);
+            add_strips(sums, cell, plane_bytes, rows, first, SPAN, gains, scratch, height, BYTES, PACKED);
+            UNROLLED for (int i = 0; i < 2 * height; i++) {
+                Ints wide = add_halves(sums[i / 2][i % 2]);
+                sums[i / 2][i % 2] = first ? (Ints)((Words)wide + (Words)scratch[i]) : wide;
+                if (first + SPAN < NUM_PLANES) scratch[i] = sums[i / 2][i % 2];
+            }
+            __asm__ volatile("" ::: "memory");  // else the compiler holds on to these, and spills what the loop needs
+        }
+        return;
+    }
 #endif
-    Floats scale = splat(arithmetic == PAIRS ? ((const RowPairs *)row)->scale : ((const RowBytes *)row)->scale);
-    if (arithmetic == NIBBLES) scale *= load(factors);
-    return multiply_add(to_floats(sums), scale, totals);
+    UNROLLED for (int r = 0; r < height; r++)
+        sums[r][0] = sums[r][1] = splat_int(arithmetic <= BYTES ? bytes[r].offsets[0] : 0);
+    _Pragma("GCC unroll 1") for (int i = 0; i < part_strips(arithmetic); i++)
+        add_strips(sums, cell + i * STRIP_BYTES, plane_bytes, rows, i * NUM_PLANES, NUM_PLANES, gains,
+                   scratch + i * 2 * NUM_PLANES, height, arithmetic, source);
 }
 
-INLINE void fetch_cell(const Block *block, int group, int part_bytes) {
-    const uint8_t *part = block->cells + group * block->part_bytes;
-    for (int plane = 0; plane < block->num_planes; plane++, part += block->plane_bytes)
-        UNROLLED for (int line = 0; line < part_bytes; line += CACHE_LINE) prefetch(part + line);
-}
-
-INLINE void multiply_tile(Floats totals[][2], const Tile *tile, const int height, const Arithmetic arithmetic,
-                          const Source source) {
-    const int part_strips = arithmetic <= BYTES ? 1 : arithmetic == FLOATS ? 4 : 2, num_words = NUM_PLANES * part_strips;
-    const int words_per_plane = arithmetic == NIBBLES ? 2 : part_strips;
-    const int words_per_sum = SHORT_SUMS && arithmetic == BYTES ? SPAN : num_words;
-    const size_t row_bytes = prepared_group_bytes(arithmetic);
-    const size_t plane_bytes = source == TURNED ? (size_t)part_strips * STRIP_BYTES : tile->block.plane_bytes;
-    const uint8_t *rows = tile->rows;
-    Ints *pairs = tile->pairs;
-    for (int group = 0; group < tile->block.num_groups; group++, rows += tile->group_stride, pairs += 2 * num_words) {
-        fetch_cell(&tile->coming, group, part_strips * STRIP_BYTES);
-        const uint8_t *part = source == TURNED ? (uint8_t *)pairs : tile->block.cells + group * part_strips * STRIP_BYTES;
-        UNROLLED for (int first = 0; first < num_words; first += words_per_sum) {
-            Ints sums[8][2];
-            UNROLLED for (int r = 0; r < height; r++) {
-                const RowBytes *row = (const RowBytes *)(rows + r * row_bytes);
-                sums[r][0] = sums[r][1] = arithmetic <= BYTES ? word_at(row->offsets, first / SPAN) : splat_int(0);
-            }
-            _Pragma("GCC unroll 8") for (int word = first; word < first + words_per_sum; part += plane_bytes) {
-                UNROLLED for (int i = 0; i < words_per_plane; i++, word++) {
-                    Ints weights[2];
-                    UNROLLED for (int half = 0; half < 2; half++) {
-                        const uint8_t *strip = part + i % part_strips * STRIP_BYTES;
-                        weights[half] = load_weights(strip, half, i, tile, arithmetic, source);
-                        if (source == FROM_BFLOAT16 || source == FROM_FLOAT16) pairs[2 * word + half] = weights[half];
-                    }
-                    UNROLLED for (int r = 0; r < height; r++) {
-                        Ints values = word_at(rows + r * row_bytes, word);
-                        sums[r][0] = add_products(sums[r][0], weights[0], values, arithmetic);
-                        sums[r][1] = add_products(sums[r][1], weights[1], values, arithmetic);
-                    }
+INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arithmetic arithmetic, Source source) {
+    const int part_bytes = part_strips(arithmetic) * STRIP_BYTES, row_bytes = prepared_group_bytes(arithmetic);
+    const Floats gains[2] = {load(tile->gains), load(tile->gains + LANES)};
+    const uint8_t *rows = tile->rows, *cell = tile->block.cells;
+    for (int group = 0; group < tile->block.num_groups; group++, rows += tile->group_stride, cell += part_bytes) {
+        const uint8_t *coming = tile->coming.cells + group * tile->coming.part_bytes;
+        for (int plane = 0; plane < tile->coming.num_planes; plane++, coming += tile->coming.plane_bytes)
+            UNROLLED for (int line = 0; line < part_bytes; line += CACHE_LINE) prefetch(coming + line);
+        if (height > FIRST_ROWS)
+            UNROLLED for (int i = 0; i < height * row_bytes; i += CACHE_LINE) prefetch_near(rows + tile->group_stride + i);
+        Ints sums[TILE_ROWS][2];
+        Ints *scratch = tile->scratch + (arithmetic == PAIRS ? group * NUM_PLANES * part_bytes / sizeof(Ints) : 0);
+        add_cell(sums, cell, tile->block.plane_bytes, rows, gains, scratch, height, arithmetic, source);
+        const float *factors = (const float *)(cell + FACTOR_PLANE * tile->block.plane_bytes);
+        if (arithmetic == NIBBLES) prefetch_near((const uint8_t *)factors + AHEAD);
+        UNROLLED for (int r = 0; r < height; r++) {
+            UNROLLED for (int half = 0; half < 2; half++) {
+                if (arithmetic > PAIRS) {
+                    totals[r][half] += (Floats)sums[r][half];
+                    continue;
                 }
-            }
-            UNROLLED for (int r = 0; r < height; r++) {
-                UNROLLED for (int half = 0; half < 2; half++) {
-                    const float *factors = (const float *)part + half * LANES;
-                    totals[r][half] = add_sums(totals[r][half], sums[r][half], rows + r * row_bytes, factors, arithmetic);
-                }
+                Floats scale = splat(arithmetic == PAIRS ? ((RowPairs *)rows)[r].scale : ((RowBytes *)rows)[r].scale);
+                if (arithmetic == NIBBLES) scale *= load(factors + half * LANES);
+                totals[r][half] = multiply_add(to_floats(sums[r][half]), scale, totals[r][half]);
             }
         }
     }
 }
 
 // Makes the height a constant too.
-INLINE void multiply_tile_of(Floats totals[][2], const Tile *tile, int height, Arithmetic arithmetic, Source source) {
-#define CASE(HEIGHT) \
-    if (HEIGHT <= tallest_tile(arithmetic, source) && height == HEIGHT) multiply_tile(totals, tile, HEIGHT, arithmetic, source);
-    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8)
+INLINE void multiply_rows(Floats totals[][2], const Tile *tile, int height, Arithmetic arithmetic, Source source) {
+#define CASE(HEIGHT)                                                    \
+    if (HEIGHT <= tallest_tile(arithmetic, source) && height == HEIGHT) \
+        multiply_tile(totals, tile, HEIGHT, arithmetic, source);
+    CASE(1) CASE(2) CASE(3) CASE(4) CASE(5) CASE(6) CASE(7) CASE(8) CASE(9) CASE(10)
 #undef CASE
 }
 
 // Adds to the totals of `height` rows.
 static __attribute__((noinline)) void multiply_any_tile(Floats totals[][2], const Tile *tile, int height,
                                                         Arithmetic arithmetic, Source source) {
-    if (arithmetic == BYTES) multiply_tile_of(totals, tile, height, BYTES, PACKED);
-    else if (source == TURNED) multiply_tile_of(totals, tile, height, PAIRS, TURNED);
-    else if (!HAS_BFLOAT16 && source == FROM_BFLOAT16) multiply_tile_of(totals, tile, height, PAIRS, FROM_BFLOAT16);
-    else if (source == FROM_FLOAT16) multiply_tile_of(totals, tile, height, PAIRS, FROM_FLOAT16);
-    else if (HAS_BFLOAT16 && arithmetic == BFLOAT16_PAIRS) multiply_tile_of(totals, tile, height, BFLOAT16_PAIRS, PACKED);
-    else if (arithmetic == NIBBLES) multiply_tile_of(totals, tile, height, NIBBLES, PACKED);
-    else multiply_tile_of(totals, tile, height, FLOATS, PACKED);
+    if (arithmetic == BYTES) multiply_rows(totals, tile, height, BYTES, PACKED);
+    else if (source == TURNED) multiply_rows(totals, tile, height, PAIRS, TURNED);
+    else if (!HAS_BFLOAT16 && source == FROM_BFLOAT16) multiply_rows(totals, tile, height, PAIRS, FROM_BFLOAT16);
+    else if (HAS_BFLOAT16 && arithmetic == BFLOAT16_PAIRS) multiply_rows(totals, tile, height, BFLOAT16_PAIRS, PACKED);
+    else if (source == FROM_FLOAT16) multiply_rows(totals, tile, height, PAIRS, FROM_FLOAT16);
+    else if (arithmetic == NIBBLES) multiply_rows(totals, tile, height, NIBBLES, PACKED);
+    else multiply_rows(totals, tile, height, FLOATS, PACKED);
 }

@@ -83,20 +83,31 @@ static void pack_nibbles(uint32_t *word, size_t stride, const Floats x[GROUP_VEC
     memcpy(word + FACTOR_PLANE * stride, &factor, sizeof factor);
 }
 
+// The largest sum of the magnitudes that will share a short sum. `to_nearest_bytes` puts four lanes of each in a span.
+static float span_magnitudes(const Floats x[GROUP_VECTORS]) {
+    Floats most = splat(0);
+    for (int v = 0; v < GROUP_VECTORS; v += SPAN) {
+        Floats sums = splat(0);
+        for (int i = 0; i < SPAN; i++) sums += magnitude(x[v + i]);
+        most = maximum(most, sums + swap_lanes(sums, 1));
+    }
+    return largest(most);
+}
+
 // The row's first word is at `word`. These three return its scale. Where integers would hide a weight that is not
 // finite, that is NaN.
 static float pack_rounded(uint32_t *word, const Packing *job, int row) {
     const Matrix *matrix = job->matrix;
     Floats x[GROUP_VECTORS];
-    float peak = 1e-30f, length = 0, poison = 0;
+    float peak = 1e-30f, magnitudes = 1e-30f, poison = 0;
     for (int group = 0; group < num_groups(matrix); group++) {
         read_group(x, job, row, group);
         rotate(x, x);
         peak = fmaxf(peak, largest_magnitude(x));
-        if (matrix->bits == 8) length = fmaxf(length, span_length(x));
+        if (SHORT_SUMS && matrix->bits == 8) magnitudes = fmaxf(magnitudes, span_magnitudes(x));
         poison += x[0][0] * 0;  // after the rotation it depends on the whole group
     }
-    float level = top_level(peak, 127, length, WEIGHT_SPAN_LENGTH);
+    float level = fminf(127, floorf(SPAN_MAGNITUDES * (peak / magnitudes)));  // what the peak is rounded to
     for (int group = 0; group < num_groups(matrix); group++, word += PANEL) {
         read_group(x, job, row, group);
         rotate(x, x);
@@ -115,16 +126,16 @@ static float pack_halves(uint32_t *word, float *gain, int lane, const Packing *j
     for (int group = 0; group < num_groups(matrix); group++, from += GROUP, to += part_bytes(matrix) / sizeof *to) {
         Floats x[GROUP_VECTORS];
         read_group(x, job, row, group);
-        extent = fmaxf(extent, fmaxf(length_of(x), largest_magnitude(x) * (WEIGHT_PAIRS_LENGTH / 32768)));
+        extent = fmaxf(extent, fmaxf(length_of(x), largest_magnitude(x) * (WEIGHTS_LENGTH / 32768)));
         poison += length_of(x) * 0;
         for (unsigned column = 0, count = smaller(matrix->num_inputs - group * GROUP, GROUP); column < count; column++) {
             unsigned strip = column / (2 * LANES) * LANES + column % LANES;
-            to[strip / 2 * plane + strip % 2 * 2 * PANEL + column / LANES % 2 * second] = from[column];
+            to[strip % NUM_PLANES * plane + strip / NUM_PLANES * 2 * PANEL + column / LANES % 2 * second] = from[column];
         }
     }
     int exponent;
     frexpf(extent, &exponent);
-    *gain = ldexpf(WEIGHT_PAIRS_LENGTH, -exponent);
+    *gain = ldexpf(WEIGHTS_LENGTH, -exponent);
     return (arithmetic_of(matrix) == PAIRS ? 1 / *gain : 1) + poison;
 }
 
@@ -132,7 +143,7 @@ static float pack_floats(uint32_t *word, const Packing *job, int row) {
     const Matrix *matrix = job->matrix;
     const uint32_t *from = (const uint32_t *)job->weights + (size_t)row * matrix->num_inputs;
     size_t plane = plane_bytes(matrix) / sizeof *word;
-    for (int i = 0; i < matrix->num_inputs; i++) word[i % GROUP / 4 * plane + (i / GROUP * 4 + i % 4) * PANEL] = from[i];
+    for (int i = 0; i < matrix->num_inputs; i++) word[i % NUM_PLANES * plane + i / NUM_PLANES * PANEL] = from[i];
     return 1;
 }
 

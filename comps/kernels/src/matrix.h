@@ -1,7 +1,7 @@
 // Packed weights. Rows come in panels of PANEL, and a cell is one panel's part of one group of columns.
 //
-// A matrix is several planes, each with a part of every cell, and then a PanelHead for each panel. A part is one or
-// more strips, which have a word of 32 bits for each of the panel's rows. Strip i of a cell holds:
+// A matrix is several planes, each with a part of every cell, and then a PanelHead for each panel. A cell's strips,
+// which have a word of 32 bits for each of the panel's rows, are dealt to the planes in turn. Strip i holds:
 //
 // - at 4 bits, eight columns as indices into LEVELS, the first four in the bytes' low halves. A last strip, in a plane
 //   of its own, has each row's factor;
@@ -21,13 +21,13 @@
 #define NUM_PLANES 16
 #define FACTOR_PLANE (GROUP / 8)
 
-// Sums of products wrap around where they outgrow their lane. By the Cauchy-Schwarz inequality none can, since the
-// weights and the activations that share a sum are scaled to lengths whose product fits, rounding included.
-#define WEIGHT_PAIRS_LENGTH 65536  // of a group at 16 bits, whose sum has 32
-#define ROW_PAIRS_LENGTH 32700
-#define SPAN 4  // with SHORT_SUMS, the strips of 8-bit weights that go into one sum of 16 bits
-#define WEIGHT_SPAN_LENGTH 179
-#define ROW_SPAN_LENGTH 182
+// Sums of products wrap around where they outgrow their lane, so values are scaled until none can, rounding included.
+// At 16 bits a group has one sum, which by the Cauchy-Schwarz inequality is at most the product of these two lengths.
+#define WEIGHTS_LENGTH 65536
+#define ROW_LENGTH 32700
+// With SHORT_SUMS, the eight weights that SPAN strips have in half a word share a sum of 16 bits.
+#define SPAN 4
+#define SPAN_MAGNITUDES (INT16_MAX / ACTIVATION_LIMIT - SPAN)
 
 // WEIGHT_ZERO plus and minus the levels that round a normal distribution with the least error.
 #define EIGHT_LEVELS(sign)                                                                                  \
@@ -57,7 +57,8 @@ INLINE int num_groups(const Matrix *matrix) { return divide_up(matrix->num_input
 INLINE int panel_outputs(const Matrix *matrix) { return matrix->gated ? LANES : PANEL; }
 INLINE int num_panels(const Matrix *matrix) { return divide_up(matrix->num_outputs, panel_outputs(matrix)); }
 INLINE int num_planes(const Matrix *matrix) { return matrix->bits == 4 ? FACTOR_PLANE + 1 : NUM_PLANES; }
-INLINE int part_bytes(const Matrix *matrix) { return divide_up(matrix->bits, 8) * STRIP_BYTES; }
+INLINE int part_strips(Arithmetic arithmetic) { return arithmetic <= BYTES ? 1 : arithmetic == FLOATS ? 4 : 2; }
+INLINE int part_bytes(const Matrix *matrix) { return part_strips(arithmetic_of(matrix)) * STRIP_BYTES; }
 
 // Planes whose size is a round number would all fall into the same sets of the caches, so those get a gap.
 INLINE size_t plane_bytes(const Matrix *matrix) {
@@ -78,27 +79,6 @@ INLINE float length_of(const Floats x[GROUP_VECTORS]) {
     Floats squares = x[0] * x[0];
     UNROLLED for (int i = 1; i < GROUP_VECTORS; i++) squares = multiply_add(x[i], x[i], squares);
     return __builtin_sqrtf(total(squares));
-}
-
-// The greatest length among those of a group's values that share a sum of 16 bits, once `to_nearest_bytes` has put them
-// in its order. Without such sums it is 0.
-INLINE float span_length(const Floats x[GROUP_VECTORS]) {
-    Floats longest = splat(0);
-#if SHORT_SUMS
-    UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 4) {
-        Floats squares = x[v] * x[v];
-        UNROLLED for (int i = 1; i < 4; i++) squares = multiply_add(x[v + i], x[v + i], squares);
-        squares += swap_lanes(squares, 1);
-        if (SPAN == 8) squares += swap_lanes(squares, 4);
-        longest = maximum(longest, squares);
-    }
-#endif
-    return __builtin_sqrtf(largest(longest));
-}
-
-// The whole number that the largest of some values is scaled to.
-INLINE float top_level(float peak, float limit, float length, float length_limit) {
-    return length * limit > peak * length_limit ? (int)(peak * length_limit / length) : limit;
 }
 
 // Word i gets the nearest int16 to lane i of each, times the gain. Adding this number leaves it in the lowest bits.

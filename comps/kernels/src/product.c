@@ -86,22 +86,23 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
     Source first_source = arithmetic != PAIRS ? PACKED : matrix->format == BFLOAT16 ? FROM_BFLOAT16 : FROM_FLOAT16;
     Source later_source = arithmetic != PAIRS ? PACKED : TURNED;
     int num_rows = job->num_rows, tallest = tallest_tile(arithmetic, later_source);
-    int first_height = smaller(even_part(num_rows, tallest), tallest_tile(arithmetic, first_source));
-    int num_tiles = 1 + divide_up(num_rows - first_height, tallest);
+    int first_height = smaller(num_rows, FIRST_ROWS), num_tiles = 1 + divide_up(num_rows - first_height, tallest);
     size_t row_bytes = prepared_group_bytes(arithmetic);
     _Alignas(CACHE_LINE) Floats totals[MAX_ROWS][2];
-    _Alignas(CACHE_LINE) Ints pairs[BLOCK_BYTES / sizeof(Ints)];
+    _Alignas(CACHE_LINE) Ints scratch[BLOCK_BYTES / sizeof(Ints)];
     memset(totals, 0, num_rows * sizeof *totals);
     for (size_t i = 0; next.matrix && i < sizeof(PanelHead); i += CACHE_LINE)
         prefetch((uint8_t *)head_at(next.matrix, next.index) + i);
-    Tile tile = {.group_stride = num_rows * row_bytes, .gains = head_at(matrix, index)->gains, .pairs = pairs};
+    Tile tile = {.group_stride = num_rows * row_bytes, .gains = head_at(matrix, index)->gains, .scratch = scratch};
     Block coming = block_at((Panel){matrix, index}, 0);
     for (int group = 0, is_last = 0; !is_last; group += tile.block.num_groups) {
         tile.block = coming;
         is_last = group + tile.block.num_groups == num_groups(matrix);
         coming = is_last ? block_at(next, 0) : block_at((Panel){matrix, index}, group + tile.block.num_groups);
         tile.coming = coming;
-        int planes_left = coming.num_planes, share = divide_up(planes_left, num_tiles);
+        // With few rows the first tile's own fetching is quicker, as long as it runs on into the next block.
+        int runs_on = coming.cells == tile.block.cells + tile.block.num_groups * tile.block.part_bytes;
+        int planes_left = num_tiles <= 2 && runs_on ? 0 : coming.num_planes, share = divide_up(planes_left, num_tiles);
         for (int row = 0, height = first_height; row < num_rows; row += height) {
             if (row) height = num_rows - row >= 2 * tallest ? tallest : even_part(num_rows - row, tallest);
             if (is_last && job->panels_per_task == 1)

@@ -33,6 +33,9 @@ INLINE void store_shorts(void *to, Ints x) {
     *(Shorts *)to = __builtin_convertvector((Words)x, Shorts);
 }
 
+// To the nearest cache, where `prefetch` stops at the second.
+INLINE void prefetch_near(const void *address) { __builtin_prefetch(address); }
+
 INLINE Floats lane_numbers(void) {
     static const float numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
     return load(numbers);

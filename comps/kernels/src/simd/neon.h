@@ -10,6 +10,7 @@ typedef int32x4_t Ints;
 
 #define WEIGHT_ZERO 0  // the instructions take all their bytes as signed
 #define ACTIVATION_LIMIT 127
+#define KEEP_IN_REGISTER(x) __asm__("" : "+w"(x))
 #define SHORT_SUMS 0
 #define HAS_BFLOAT16 0
 
