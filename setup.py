@@ -13,9 +13,10 @@ SOURCES = Path("comps/kernels/src")
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
 VNNI = [*AVX512, "-mavx512vnni"]
+ARM = ["-fno-schedule-insns"]  # else GCC moves a tile's loads so far ahead that its sums leave the registers
 INSTRUCTION_SETS = {
     "x86_64": {"avx2": AVX2, "avx512": AVX512, "avx512_vnni": VNNI, "avx512_bf16": [*VNNI, "-mavx512bf16"]},
-    "aarch64": {"neon": ["-march=armv8-a"], "neon_dotprod": ["-march=armv8.2-a+dotprod"]},
+    "aarch64": {"neon": [*ARM, "-march=armv8-a"], "neon_dotprod": [*ARM, "-march=armv8.2-a+dotprod"]},
 }
 # A compiler that fused products and sums as it saw fit could make a row's result depend on its place in a batch.
 FLAGS = [

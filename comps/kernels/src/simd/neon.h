@@ -24,9 +24,15 @@ INLINE Ints dot(Ints sums, Ints weights, Ints activations) {
 #endif
 }
 
+// The lanes' first halves, and then their second. A tile does this once for an operand that many sums share.
+INLINE int16x8_t unzipped(Ints pairs) {
+    const uint8x16_t order = {0, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15};
+    return (int16x8_t)vqtbl1q_u8((uint8x16_t)pairs, order);
+}
+
 INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
-    int16x8_t x = (int16x8_t)a, y = (int16x8_t)b;
-    return vaddq_s32(sums, vpaddq_s32(vmull_s16(vget_low_s16(x), vget_low_s16(y)), vmull_high_s16(x, y)));
+    int16x8_t x = unzipped(a), y = unzipped(b);
+    return vmlal_high_s16(vmlal_s16(sums, vget_low_s16(x), vget_low_s16(y)), x, y);
 }
 
 INLINE Ints widen_bytes(const void *from) { return (Ints)vmovl_s8(vld1_s8(from)); }
