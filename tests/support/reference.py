@@ -16,6 +16,8 @@ class Reference:
         self.model = kind.from_pretrained(model, dtype=torch.float32).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.processor = transformers.AutoProcessor.from_pretrained(model) if self.takes_images else None
+        if self.processor:  # where torchvision is installed, transformers prefers its slightly different resizing
+            self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(model, backend="pil")
         self._answers = {}
 
     def inputs(self, messages, **image_options):
