@@ -84,9 +84,10 @@ typedef struct {
     size_t block_bytes;  // 0 if no operation is an ATTEND
 } Program;
 
-// The fields are those of backends/base.py's Batch. A program without a cache reads only `num_rows`.
+// The fields are those of backends/base.py's Batch. A program without a cache needs no chunks and no arrays.
 typedef struct {
     int32_t num_rows, num_chunks, num_block_ids;
+    int32_t is_followed;  // by another call at once, so that the threads need not sleep in between
     const float *cos, *sin;
     const int32_t *num_past, *row_starts, *block_ids, *block_starts;
 } Step;

@@ -193,6 +193,6 @@ int program_run(Pool *pool, const Program *program, Scratch *scratch, const Step
         first = op + 1;
     }
     run_in_slices(all, first, end);
-    pool_rest(pool);
+    if (!step->is_followed) pool_rest(pool);
     return 1;
 }

@@ -70,8 +70,11 @@ class Program:
         self._cache = reserve(num_blocks * self.block_bytes + CACHE_LINE)  # the kernels read whole vectors
         self._struct.cache, self._struct.num_blocks = ffi.from_buffer("uint8_t[]", self._cache), num_blocks
 
-    def __call__(self, rows: Array, step: Step | None = None) -> Array:
-        """From float32 rows to float32 rows, which the next call may overwrite. All rows are one tile."""
+    def __call__(self, rows: Array, step: Step | None = None, is_followed: bool = False) -> Array:
+        """From float32 rows to float32 rows, which the next call may overwrite. All rows are one tile.
+
+        If it `is_followed` at once by another call, the threads stay awake for that.
+        """
         if rows.shape[1:] != (self._width,):
             raise BadInputError(f"rows of shape {rows.shape} are not {self._width} wide")
         arrays = {number: buffer.take(len(rows)) for number, buffer in self._whole.items()}
@@ -79,7 +82,7 @@ class Program:
             self._buffers[number].data = ffi.from_buffer("float[]", array)
         arrays[self._first][:] = rows
         fields = self._step_fields(step, len(rows)) if self._rope_widths else {}  # which keep their arrays alive
-        struct = ffi.new("Step *", {"num_rows": len(rows), **fields})
+        struct = ffi.new("Step *", {"num_rows": len(rows), "is_followed": is_followed, **fields})
         outcome = self._kernels.library.program_run(self._kernels.pool, self._struct, self._scratch, struct)
         if outcome < 0:
             raise MemoryError

@@ -45,12 +45,12 @@ class NativeBackend(Backend):
         if wanted and not 0 <= min(wanted) <= max(wanted) < len(hidden):
             raise BadInputError("the step names a row that does not exist")
         step = Step(batch.cos, batch.sin, batch.num_past, batch.row_starts, batch.block_ids, batch.block_starts)
-        rows = self._layers(hidden, step)
+        rows = self._layers(hidden, step, is_followed=bool(wanted))
         if not self._head:
             return rows
         logits, states = self._head
         self._states = states(rows[batch.state_rows]).copy() if len(batch.state_rows) else self._states[:0]
-        return logits(rows[batch.logit_rows])
+        return logits(rows.take(batch.logit_rows, axis=0))
 
     def final_states(self) -> Array:
         return self._states
