@@ -24,6 +24,9 @@ from support.reference import Reference  # noqa: E402
 from vlmesh.common.devices import visible_gpus  # noqa: E402
 from vlmesh.common.rpc.network import free_port  # noqa: E402
 
+if not visible_gpus():
+    os.environ["TRITON_INTERPRET"] = "1"  # kernels then run on the CPU, in numpy
+
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=[hypothesis.HealthCheck.too_slow]
 )

@@ -49,6 +49,13 @@ class Layer(NamedTuple):
             Mlp(up, spec.mlp.activation, linear("down", sums_ranks=True)),
         )
 
+    @property
+    def linears(self) -> tuple[Linear, ...]:
+        """All that it multiplies by."""
+        first, rest = self.qkv.modules[:1], self.qkv.modules[1:]
+        projections = (Linear(first), Linear(rest)) if self.heads.spec.sees == "images" else (self.qkv,)
+        return (*projections, self.out, self.mlp.up, self.mlp.down)
+
     def __call__(self, ops: Ops[Rows], x: Rows) -> Rows:
         if self.heads.spec.sees == "images":
             return self._look_at_images(cast(ImageOps[Rows], ops), x)
@@ -57,10 +64,12 @@ class Layer(NamedTuple):
         return ops.mlp(x, self.mlp, self.mlp_norm, add_to=x)
 
     def _look_at_images(self, ops: ImageOps[Rows], x: Rows) -> Rows:
+        queries, keys_and_values, *_ = self.linears
+
         def change(x: Rows) -> Rows:
-            attended = ops.attend_images(ops.linear(x, Linear(self.qkv.modules[:1]), self.attention_norm), self.heads)
+            attended = ops.attend_images(ops.linear(x, queries, self.attention_norm), self.heads)
             x = ops.add_gated(ops.linear(attended, self.out), self.prefix + "attention_gate", add_to=x)
             return ops.add_gated(ops.mlp(x, self.mlp, self.mlp_norm), self.prefix + "mlp_gate", add_to=x)
 
-        ops.remember_images(Linear(self.qkv.modules[1:]), self.heads)
+        ops.remember_images(keys_and_values, self.heads)
         return ops.where_images_are_seen(x, change)

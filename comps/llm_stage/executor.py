@@ -21,6 +21,7 @@ from ..v1 import membership_pb2 as pb
 from ..v1 import stage_pb2, stage_pb2_grpc
 from .image_store import ImageStore
 from .loader import Loader
+from .look_ahead import LookAhead
 from .runner import Runner
 from .sampling.sampler import Sampler
 
@@ -64,6 +65,7 @@ class _ActiveAssignment:
     runner: Runner
     link: StageLink | None
     sampler: Sampler
+    ahead: LookAhead
 
 
 class Executor(stage_pb2_grpc.StageServicer):
@@ -94,7 +96,7 @@ class Executor(stage_pb2_grpc.StageServicer):
 
         address, timeout_s = assignment.next_address, self._mesh.leaders.failure_timeout_s
         link = StageLink(address, timeout_s, on_link_failure) if address else None
-        self.active = _ActiveAssignment(assignment, runner, link, Sampler(self._loader.grammars))
+        self.active = _ActiveAssignment(assignment, runner, link, Sampler(self._loader.grammars), LookAhead(runner))
         return link is None or await link.connected()
 
     def deactivate(self) -> None:
@@ -152,10 +154,9 @@ class Executor(stage_pb2_grpc.StageServicer):
         if not step.error and active is self.active:
             self._step_under_way = step
             try:
-                output = runner.forward(step, runner.embed(step, self._images.embeddings) if hidden is None else hidden)
                 if active.link is None:
-                    pools = any(chunk.num_pooled for chunk in step.chunks)
-                    return active.sampler.sample(step, output, runner.backend.final_states() if pools else None)
+                    return self._finish(active, step, hidden)
+                output = runner.forward(step, self._input(runner, step, hidden))
             except Exception as error:
                 if active is self.active:
                     log.exception("step %d failed", step.number)
@@ -170,3 +171,17 @@ class Executor(stage_pb2_grpc.StageServicer):
         step.ClearField("images")
         wire_dtype = DTYPES[active.assignment.wire_dtype]
         return _step_frames(step, None if output is None else output.astype(wire_dtype, copy=False))
+
+    def _input(self, runner: Runner, step: stage_pb2.Step, hidden: Array | None) -> Array:
+        return runner.embed(step, self._images.embeddings) if hidden is None else hidden
+
+    def _finish(self, active: _ActiveAssignment, step: stage_pb2.Step, hidden: Array | None) -> stage_pb2.StepResult:
+        """The last stage's part."""
+        runner = active.runner
+        logits = active.ahead.take(step) or runner.logits(step, self._input(runner, step, hidden))
+        forecast = active.ahead.prepare(step)
+        pools = any(chunk.num_pooled for chunk in step.chunks)
+        result = active.sampler.sample(step, logits, runner.backend.final_states() if pools else None)
+        if forecast:
+            active.ahead.start(forecast, result)
+        return result

@@ -1,5 +1,6 @@
 """Loads the layers of an assignment and sizes the KV pool."""
 
+import dataclasses
 import gc
 import importlib
 import logging
@@ -15,6 +16,7 @@ from ..v1 import membership_pb2 as pb
 from .backends import import_backend
 from .backends.base import BackendConfig
 from .capacity import check_tensor_parallel_size, set_up
+from .profile import measure_peak
 from .runner import Runner
 from .sampling.grammar import Grammars
 from .settings import StageSettings
@@ -39,6 +41,7 @@ class Loader:
             log.warning("this stage uses %s: %s", self._setup.backend, self._setup.note)
         self._num_threads = settings.threads or host.default_threads()
         self._runner: Runner | None = None
+        self._peak: tuple[pb.Workload, int | None] | None = None
         self.checksums: dict[str, int] = {}
         """Of the layers that it loaded last, and of the tokenizer's files. A hub's commit needs none."""
 
@@ -106,6 +109,12 @@ class Loader:
             if not self._checkpoint.on_hub:  # last, so that it also fails if a file changed while another rank read it
                 self.checksums = weights.checksums(self._num_threads) | self.grammars.checksums
         runner, block_bytes = self._runner, self._runner.backend.block_bytes
+        if self._peak is None or self._peak[0] != workload:
+            self._peak = (workload, None if setup.capacity.kv_cache_bytes else measure_peak(runner, workload))
+        if peak := self._peak[1]:
+            needed = setup.capacity.runtime_bytes + peak
+            log.info("beside its KV pool this stage needs %.2f times what was planned", needed / footprint.fixed_bytes)
+            footprint = dataclasses.replace(footprint, fixed_bytes=needed)
         pool_bytes = footprint.pool_bytes * len(setup.devices)
         num_blocks = min(pool_bytes // max(block_bytes, 1), assignment.max_num_blocks)
         if not num_blocks:
@@ -118,6 +127,7 @@ class Loader:
         if self._runner is None:
             return
         backend, self._runner = self._runner.backend, None  # first, or `failure` would report the ranks' end
+        self._peak = None
         backend.close()
         del backend
         gc.collect()

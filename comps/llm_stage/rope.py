@@ -24,10 +24,10 @@ class Rope:
             turns = rope.original_max_positions / (2 * math.pi / frequencies)
             kept = np.clip((turns - rope.low_freq_factor) / (rope.high_freq_factor - rope.low_freq_factor), 0, 1)
             frequencies = (1 - kept) * frequencies / rope.factor + kept * frequencies
-        self._frequencies = np.tile(frequencies, 2)
+        self._frequencies = frequencies
         self._amplitude = np.float32(rope.amplitude)
 
     def __call__(self, positions: Array) -> tuple[Array, Array]:
         """Cosines and sines, each [tokens, head_dim]."""
         angles = positions.astype(np.float32)[:, None] * self._frequencies
-        return np.cos(angles) * self._amplitude, np.sin(angles) * self._amplitude
+        return np.tile(np.cos(angles) * self._amplitude, 2), np.tile(np.sin(angles) * self._amplitude, 2)

@@ -13,8 +13,11 @@ from ..v1 import stage_pb2 as pb
 from .backends import load_backend
 from .backends.base import BackendConfig, Batch, View
 from .rope import Rope
+from .sampling.logits import Logits
 from .sampling.sampler import logit_rows
 from .weights import StageWeights
+
+_SPARE_BLOCKS = 32  # as many sequences can start a new block in a step that is computed ahead
 
 
 class Runner:
@@ -25,10 +28,14 @@ class Runner:
         self._embedding = weights.read_embedding() if EMBEDDING in weights else None
         self.weight_bytes = self.backend.weight_bytes + (0 if self._embedding is None else self._embedding.nbytes)
         self.num_blocks = 0
+        spec = config.spec
+        is_whole = len(config.layers) == spec.num_layers and not spec.cross_layers
+        self.num_spare_blocks = _SPARE_BLOCKS if is_whole and self.backend.works_in_background else 0
+        """They follow the pool, and the scheduler does not know of them. Only a stage that looks ahead has any."""
 
     def allocate(self, num_blocks: int) -> None:
         """Makes the KV pool, then runs two steps so that the first request does not pay for lazy set-up."""
-        self.backend.allocate(num_blocks)
+        self.backend.allocate(num_blocks + self.num_spare_blocks)
         self.num_blocks = num_blocks
         for num_tokens in (8, 1):
             chunk = pb.Chunk(num_tokens=num_tokens, block_ids=[0], sampling={})
@@ -39,8 +46,10 @@ class Runner:
         """The input of the first stage."""
         if self._embedding is None:
             raise BadInputError("the step has no hidden states, and this is not the first stage")
-        hidden = self._embedding[list(step.token_ids)].astype(np.float32)
+        hidden = self._embedding[list(step.token_ids)]
         pieces: list[pb.ImageSlice | pb.NewImage] = [*step.images, *step.new_images]
+        if pieces:
+            hidden = hidden.astype(np.float32)
         if missing := [piece.key for piece in pieces if piece.key not in images]:
             raise BadInputError(f"image {missing[0]} was not prefetched")
         for piece in step.images:
@@ -54,13 +63,25 @@ class Runner:
 
         The states of new images follow the tokens' rows, in and out, as far as the last cross-attention layer.
         """
+        batch, rows, states = self._inputs(step, hidden)
+        output = self.backend.forward(batch, rows)
+        passes_on = len(states) and self.config.layers.stop <= max(self.config.spec.cross_layers)
+        return np.concatenate([output, states], dtype=np.float32) if passes_on else output
+
+    def logits(self, step: pb.Step, hidden: Array) -> Logits:
+        """`forward` on the last stage, for a sampler."""
+        return self.backend.logits(*self._inputs(step, hidden)[:2])
+
+    def _inputs(self, step: pb.Step, hidden: Array) -> tuple[Batch, Array, Array]:
+        """With the tokens' rows, and those of new images."""
         spec, layers, num_rows = self.config.spec, self.config.layers, len(step.token_ids)
-        last_cross = max(spec.cross_layers, default=-1)
-        images = step.new_images if layers.start <= last_cross else ()
+        images = step.new_images if layers.start <= max(spec.cross_layers, default=-1) else ()
         ends = list(itertools.accumulate((image.num_rows for image in images), initial=num_rows))
         if hidden.shape != (expected := (ends[-1], spec.hidden_size)):
             raise BadInputError(f"hidden states have shape {hidden.shape}, where {expected} was due")
-        hidden, batch = hidden.astype(np.float32, copy=False), self._batch(step)
+        if not self.backend.takes_narrow_rows:
+            hidden = hidden.astype(np.float32, copy=False)
+        batch = self.batch(step)
         if any(layer in layers for layer in spec.cross_layers):
             batch = dataclasses.replace(
                 batch,
@@ -68,10 +89,9 @@ class Runner:
                 new_images={image.key: hidden[ends[i] : ends[i + 1]] for i, image in enumerate(images)},
                 views=_views(step),
             )
-        output = self.backend.forward(batch, hidden[:num_rows])
-        return np.concatenate([output, hidden[num_rows:]]) if images and layers.stop <= last_cross else output
+        return batch, hidden[:num_rows], hidden[num_rows:]
 
-    def _batch(self, step: pb.Step) -> Batch:
+    def batch(self, step: pb.Step, with_spares: bool = False) -> Batch:
         """Checks all that a kernel would trust: a wrong block id would write outside the pool."""
         chunks, size = step.chunks, self.config.block_size
         if not chunks or any(
@@ -80,7 +100,7 @@ class Runner:
         ):
             raise BadInputError("a step needs chunks, each with tokens and with exactly the blocks that hold them")
         block_ids = [block for chunk in chunks for block in chunk.block_ids]
-        if max(block_ids) >= self.num_blocks:
+        if max(block_ids) >= self.num_blocks + with_spares * self.num_spare_blocks:
             raise BadInputError(f"block {max(block_ids)} is outside the pool of {self.num_blocks}")
         row_ends = list(itertools.accumulate(chunk.num_tokens for chunk in chunks))
         if not row_ends[-1] == len(step.token_ids) == len(step.positions):

@@ -18,7 +18,16 @@ BLOCK = 32
 
 class Stages:
     def __init__(
-        self, folder, backends, counts, dtype="float32", quantization=None, num_blocks=256, kv_cache="auto", **options
+        self,
+        folder,
+        backends,
+        counts,
+        dtype="float32",
+        quantization=None,
+        num_blocks=256,
+        kv_cache="auto",
+        may_fall_back=False,
+        **options,
     ):
         checkpoint, model = open_model(str(folder))
         self.runners = []
@@ -30,6 +39,7 @@ class Stages:
             weights = StageWeights(checkpoint, model, layers, 0, len(config.devices))
             self.runners.append(Runner(backend, config, weights))
             self.runners[-1].allocate(num_blocks)
+            assert may_fall_back or not self.runners[-1].backend.fallbacks
         self._free = np.random.default_rng(0).permutation(num_blocks).tolist()
 
     def close(self):

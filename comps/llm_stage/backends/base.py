@@ -9,6 +9,7 @@ import numpy as np
 from ...common.rpc.tensors import Array
 from ...models.spec import DecoderSpec
 from ..precision import Precision
+from ..sampling.logits import HostLogits, Logits
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,12 @@ class Backend(Protocol):
     fallbacks: Sequence[str] = ()
     """Why it does without a fused kernel or a CUDA graph, a line for each. Complete once `allocate` has returned."""
 
+    takes_narrow_rows: bool = False
+    """Whether hidden states may also come and go in 16 bits."""
+
+    works_in_background: bool = False
+    """Whether `logits` returns before they are computed. If so it has `copy_blocks`."""
+
     def allocate(self, num_blocks: int) -> None:
         """Makes the KV pool. Call it before `forward`."""
 
@@ -94,6 +101,18 @@ class Backend(Protocol):
 
         Writes the rows' keys and values to their blocks. The result may be overwritten by the next call.
         """
+
+    def logits(self, batch: Batch, hidden: Array) -> Logits:
+        """`forward` on the last stage, for a sampler."""
+        return HostLogits(self.forward(batch, hidden))
+
+    def copy_blocks(self, moves: Sequence[tuple[int, int]]) -> None:
+        """From each first KV block to the second."""
+        raise NotImplementedError
+
+    def peak_bytes(self) -> int | None:
+        """The most that it has had of its device's memory since `allocate`, if it can tell."""
+        return None
 
     def final_states(self) -> Array:
         """On the last stage: the last batch's `state_rows` after the final norm, as float32 [rows, hidden size]."""

@@ -25,15 +25,15 @@ class Matcher:
         self._matcher = matcher
         self._ends = list(end_token_ids)
 
-    def restrict(self, logits: NDArray[np.float32]) -> None:
-        """Sets the logits of the tokens that may not come next to -inf, in place."""
+    def allowed(self, vocab_size: int) -> NDArray[np.bool_]:
+        """Whether each token may come next."""
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         _check(self._matcher, "followed")
-        allowed = np.unpackbits(mask, count=len(logits), bitorder="little").view(np.bool_)
+        allowed = np.unpackbits(mask, count=vocab_size, bitorder="little").view(np.bool_)
         allowed[self._ends] = self._matcher.is_accepting()
         if not allowed.any():
             raise BadInputError("the grammar cannot be followed: none of the model's tokens may come next")
-        np.putmask(logits, ~allowed, -np.inf)
+        return allowed
 
     def accept(self, token_id: int) -> None:
         if token_id not in self._ends or not self._matcher.is_accepting():

@@ -11,8 +11,8 @@ from ...common.rpc.tensors import Array
 from ...v1.sequence_pb2 import Logprobs, Sampling
 
 # Noise lies between -2.82 and 16.64, so a token this far behind the best can never win.
-_NOISE_SPAN = 19.5
-_NOT_FINITE = "the logits are not finite; if the weights are sound, try --dtype float32"
+NOISE_SPAN = 19.5
+NOT_FINITE = "the logits are not finite; if the weights are sound, try --dtype float32"
 
 
 def _mix(x: Array) -> Array:
@@ -33,7 +33,7 @@ def sample(logits: Array, sampling: Sampling, index: int) -> int:
     """`logits` is [vocabulary], in float32. `index` is the number of tokens before the one to pick."""
     best = int(logits.argmax())
     if not np.isfinite(logits[best]):
-        raise FloatingPointError(_NOT_FINITE)
+        raise FloatingPointError(NOT_FINITE)
     if sampling.temperature == 0:
         return best
     with np.errstate(over="ignore"):
@@ -42,7 +42,7 @@ def sample(logits: Array, sampling: Sampling, index: int) -> int:
     if 0 < sampling.typical_p < 1:
         candidates = _typical(scores, np.flatnonzero((scores >= cutoff) & (scores > -np.inf)), sampling.typical_p)
     else:
-        candidates = np.flatnonzero(scores >= max(cutoff, -_NOISE_SPAN))
+        candidates = np.flatnonzero(scores >= max(cutoff, -NOISE_SPAN))
     return int(candidates[(scores[candidates] + gumbel_noise(sampling.seed, index, candidates)).argmax()])
 
 
@@ -71,7 +71,7 @@ def _typical(scores: Array, kept: Array, mass: float) -> Array:
 def logprobs(logits: Array, token_id: int, num_top: int) -> Logprobs:
     largest = logits.max()
     if not np.isfinite(largest):
-        raise FloatingPointError(_NOT_FINITE)
+        raise FloatingPointError(NOT_FINITE)
     total = largest + np.log(np.exp(logits - largest).sum())
     count = min(num_top, len(logits))
     top = np.argpartition(logits, -count)[-count:] if count else np.empty(0, np.int64)

@@ -1,37 +1,39 @@
 """A rank's layers, of which some may live in host memory and visit the device for each step."""
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from ....common.rpc.tensors import BFLOAT16, Array
+from ....layers.transformer import Layer
 from ....models.spec import DecoderSpec
 from ....planning.footprint import OFFLOAD_SLOTS
 from ...weights import StageWeights
+from .transfers import to_tensor
 
-Layer = dict[str, Tensor]
-
-_FUSED = {"q": "qkv", "k": "qkv", "v": "qkv", "gate": "up"}
-
-
-def load_tensor(array: Array, dtype: torch.dtype) -> Tensor:
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16).to(dtype)
-    return torch.from_numpy(array).to(dtype)
+Tensors = dict[str, Tensor]
+"""One layer's, by `key_of` their modules and then .weight or .bias."""
 
 
-def load_layer(weights: StageWeights, spec: DecoderSpec, dtype: torch.dtype, rank: int, number: int) -> Layer:
-    """By the spec's names, but with q, k and v joined as `qkv`, and a gate's rows before those of `up`."""
-    parts: dict[str, list[str]] = {}
-    for name in spec.layer_shapes(number):
-        module, kind = name.split(".")
-        # The results of out and down are summed over ranks, so only one may add the bias.
-        if rank == 0 or name not in ("out.bias", "down.bias"):
-            parts.setdefault(f"{_FUSED.get(module, module)}.{kind}", []).append(f"layers.{number}.{name}")
-    return {name: load_tensor(weights.read(*names), dtype) for name, names in parts.items()}
+@functools.cache
+def key_of(*modules: str) -> str:
+    """The same in every layer."""
+    return "+".join(module.rpartition(".")[2] for module in modules)
+
+
+def load_layer(weights: StageWeights, spec: DecoderSpec, dtype: torch.dtype, rank: int, layer: Layer) -> Tensors:
+    """Modules that are multiplied together are joined."""
+    joined = {module: linear.modules for linear in layer.linears for module in linear.modules}
+    summed = {module for linear in layer.linears if linear.sums_ranks for module in linear.modules}
+    parts = {}
+    for name in spec.layer_shapes(layer.heads.layer):
+        module, _, kind = (layer.prefix + name).rpartition(".")
+        if rank == 0 or kind != "bias" or module not in summed:  # of ranks that add their results, one has the bias
+            modules = joined.get(module, (module,))
+            parts[f"{key_of(*modules)}.{kind}"] = [f"{member}.{kind}" for member in modules]
+    return {name: to_tensor(weights.read(*names)).to(dtype) for name, names in parts.items()}
 
 
 class Layers:
@@ -40,12 +42,13 @@ class Layers:
     They are spread evenly, so that the copies also overlap the resident layers between them.
     """
 
-    def __init__(self, load: Callable[[int], Layer], numbers: range, device: torch.device, num_offloaded: int) -> None:
-        count = len(numbers)
+    def __init__(
+        self, load: Callable[[Layer], Tensors], layers: Sequence[Layer], device: torch.device, num_offloaded: int
+    ) -> None:
+        self._described, count = layers, len(layers)
         self._offloaded = [(turn + 1) * count // num_offloaded - 1 for turn in range(num_offloaded)]
-        self._layers: list[Layer] = []
-        for index, number in enumerate(numbers):
-            layer = load(number)
+        self._layers: list[Tensors] = []
+        for index, layer in enumerate(map(load, layers)):
             if index not in self._offloaded:
                 layer = {name: tensor.to(device) for name, tensor in layer.items()}
             elif device.type == "cuda":  # only pinned memory is copied in the background
@@ -63,8 +66,11 @@ class Layers:
                 for _ in range(OFFLOAD_SLOTS)
             ]
 
-    def __iter__(self) -> Iterator[Layer]:
-        """Each layer on the device, valid until the next one is asked for."""
+    def __iter__(self) -> Iterator[tuple[Layer, Tensors]]:
+        """Each layer with its tensors on the device, valid until the next one is asked for."""
+        return zip(self._described, self._on_device(), strict=True)
+
+    def _on_device(self) -> Iterator[Tensors]:
         for turn in range(OFFLOAD_SLOTS):
             self._start_copy(turn)
         turn = 0

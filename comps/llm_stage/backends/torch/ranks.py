@@ -7,7 +7,7 @@ import pickle
 import tempfile
 import time
 
-from torch import distributed
+from torch import Tensor, distributed
 
 from ....common.errors import VlmeshError
 from ....common.rpc.tensors import Array
@@ -16,7 +16,7 @@ from ..base import BackendConfig, Batch
 from . import worker
 from .collectives import join_group
 from .decoder import Decoder
-from .transfers import download, upload
+from .transfers import upload
 
 
 class _Rank:
@@ -95,7 +95,7 @@ class RankGroup(Decoder):
         super().allocate(num_blocks)
         self._replies()
 
-    def forward(self, batch: Batch, hidden: Array) -> Array:
+    def _compute(self, batch: Batch, hidden: Array) -> Tensor:
         if self._broken:
             raise VlmeshError(self._broken)
         self.images.check(batch)  # before the other ranks hear of it, so that they stay in step
@@ -103,7 +103,7 @@ class RankGroup(Decoder):
             self._send(batch)
             on_device = upload(hidden, self.device)
             distributed.broadcast(on_device, src=0)
-            return download(self.run(batch, on_device))
+            return self.run(batch, on_device)
         except Exception as error:
             self._broken = f"a tensor-parallel step failed: {error}"
             raise VlmeshError(self._broken) from error

@@ -6,16 +6,28 @@ They go through pinned memory from torch's cache, which reuses a buffer only onc
 import functools
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from ....common.rpc.tensors import Array
+from ....common.rpc.tensors import BFLOAT16, Array
+
+
+def to_tensor(array: Array) -> Tensor:
+    """It shares the array's memory."""
+    if array.dtype == BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
 
 
 def upload(array: Array, device: torch.device) -> Tensor:
     """On a CPU the result shares the array's memory."""
-    tensor = torch.from_numpy(array)
+    tensor = to_tensor(array)
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor
+
+
+def upload_into(target: Tensor, array: Array) -> None:
+    target.copy_(to_tensor(array).pin_memory() if target.is_cuda else to_tensor(array), non_blocking=True)
 
 
 def upload_aside(array: Array, device: torch.device) -> Callable[[], Tensor]:
@@ -35,11 +47,12 @@ def upload_aside(array: Array, device: torch.device) -> Callable[[], Tensor]:
     return arrived
 
 
-def download(tensor: Tensor) -> Array:
-    """As float32. It is the one place where a step waits for the GPU."""
-    if tensor.device.type != "cuda":
-        return tensor.float().numpy()
-    return torch.empty(tensor.shape, dtype=torch.float32, pin_memory=True).copy_(tensor).numpy()
+def download(tensor: Tensor, widen: bool = True) -> Array:
+    """As float32, unless it is to stay as it is. It waits for the GPU."""
+    tensor = tensor.float() if widen else tensor
+    if tensor.is_cuda:
+        tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+    return tensor.view(torch.int16).numpy().view(BFLOAT16) if tensor.dtype == torch.bfloat16 else tensor.numpy()
 
 
 @functools.cache

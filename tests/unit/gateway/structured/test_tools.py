@@ -85,7 +85,7 @@ class Served:
         random, content, given = np.random.default_rng(seed), "", self.prompts.codec.encode(start, False)
         while True:
             logits = random.gumbel(size=tiny.VOCAB_SIZE).astype(np.float32)
-            matcher.restrict(logits)
+            logits[~matcher.allowed(len(logits))] = -np.inf
             if (token_id := given.pop(0) if given else int(logits.argmax())) == END:
                 return content + text.flush(), calls_of(text)
             matcher.accept(token_id)

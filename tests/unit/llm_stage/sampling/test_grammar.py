@@ -35,7 +35,7 @@ def sample(matcher, seed):
     random, token_ids = np.random.default_rng(seed), []
     while END not in token_ids:
         logits = random.gumbel(size=tiny.VOCAB_SIZE).astype(np.float32)
-        matcher.restrict(logits)
+        logits[~matcher.allowed(len(logits))] = -np.inf
         token_ids.append(int(logits.argmax()))
         matcher.accept(token_ids[-1])
     return token_ids[:-1]
@@ -56,8 +56,8 @@ def test_a_matcher_is_rebuilt_from_the_output(tokens):
     matcher = tokens[0].matcher(grammar, [END])
     for token_id in sample(tokens[0].matcher(grammar, [END]), 0)[:-1]:
         matcher.accept(token_id)
-    matcher.restrict(logits := np.zeros(tiny.VOCAB_SIZE, np.float32))
-    assert {tokens[1][token_id] for token_id in np.flatnonzero(logits == 0)} == {b"%d" % digit for digit in range(10)}
+    allowed = np.flatnonzero(matcher.allowed(tiny.VOCAB_SIZE))
+    assert {tokens[1][token_id] for token_id in allowed} == {b"%d" % digit for digit in range(10)}
 
 
 def test_what_cannot_be_compiled_or_followed_is_bad_input(tokens):

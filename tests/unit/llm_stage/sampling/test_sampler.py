@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from transformers import RepetitionPenaltyLogitsProcessor
 
+from vlmesh.llm_stage.sampling.logits import HostLogits
 from vlmesh.llm_stage.sampling.rules import RuleState
 from vlmesh.llm_stage.sampling.sampler import Sampler
 from vlmesh.scheduler.core.guesses import Guesser
@@ -18,7 +19,7 @@ SAMPLING = {"temperature": 1, "seed": 5, "top_logprobs": 2}
 def sample(sampler, position, guesses=(), history=None):
     chunk = {"num_past": position, "num_tokens": 1 + len(guesses), "num_guesses": len(guesses), "history": history}
     step = Step(chunks=[chunk | {"sampling": SAMPLING}], token_ids=[0, *guesses])
-    result = sampler.sample(step, LOGITS[position : position + 1 + len(guesses)])
+    result = sampler.sample(step, HostLogits(LOGITS[position : position + 1 + len(guesses)]))
     (details,) = result.chunks
     return [*result.token_ids, *details.more_token_ids], details
 
@@ -31,7 +32,7 @@ def test_penalties_are_transformers_and_openais():
     counts = np.bincount(output, minlength=12)
     expected = expected - 0.4 * counts - 0.3 * (counts > 0)
     state = RuleState(History(rules=RULES, prompt_ids=prompt, output_ids=output), 12, None)
-    np.testing.assert_allclose(state.apply(logits), expected, atol=1e-6)
+    np.testing.assert_allclose(state.edits().apply(logits), expected, atol=1e-6)
 
 
 def test_guesses_and_a_rebuilt_history_change_no_token():
@@ -59,7 +60,7 @@ def test_rules_that_cannot_be_followed_end_one_sequence_alone():
         {"sequence_id": number, "num_tokens": 1, "sampling": {}, "history": {"rules": {"logit_bias": {biased: 100}}}}
         for number, biased in enumerate([12, 11])
     ]
-    result = Sampler(None).sample(Step(chunks=chunks, token_ids=[0, 0]), LOGITS[:2])
+    result = Sampler(None).sample(Step(chunks=chunks, token_ids=[0, 0]), HostLogits(LOGITS[:2]))
     assert result.token_ids[1] == 11
     assert [(details.index, "outside the vocabulary" in details.error) for details in result.chunks] == [(0, True)]
 

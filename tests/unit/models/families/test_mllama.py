@@ -17,6 +17,7 @@ from support import mllama, tiny
 from support.pictures import noise, user
 from support.stages import BLOCK, Stages, largest_error
 from vlmesh.common.errors import BadInputError, VlmeshError
+from vlmesh.llm_stage.sampling.logits import HostLogits
 from vlmesh.llm_stage.sampling.sampler import Sampler
 from vlmesh.models import open_model
 from vlmesh.models.families.mllama import MllamaVision
@@ -192,7 +193,7 @@ def test_answers_equal_transformers_when_blocks_or_images_lack_room(folder, refe
             step = to_step(batcher.epoch, batcher.in_flight[0])
             sent += [image.key for image in step.new_images]
             assert sum(len(states[key]) for key in step.held_images) <= image_rows
-            result = Sampler(None).sample(step, run(stages, step, states))
+            result = Sampler(None).sample(step, HostLogits(run(stages, step, states)))
             batcher.step_finished(batcher.epoch, step.number, list(result.token_ids), "", to_chunk_results(result), 1)
     for sequence, parts in zip(sequences, CHATS.values(), strict=True):
         assert sequence.tokens[-length:] == reference.chat([user(*parts)], length)

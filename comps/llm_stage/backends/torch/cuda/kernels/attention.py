@@ -1,0 +1,189 @@
+"""Causal attention that reads the KV pages where they lie.
+
+One program takes one task and one KV head. A task is a tile of one chunk's rows and a stretch of its context, and the
+query heads that share the KV head count as further rows, so each key is read once. A prompt's tiles are tall and take
+their whole context. A stream's are short and too few to fill a GPU, so their contexts are split, and a second kernel
+joins the parts. Slots that were never written are never read.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ......models.layer_spec import Attention
+
+TASK_FIELDS = tl.constexpr(6)
+"""Its first row; its number of rows, 0 for padding; its first row's position; where its sequence's blocks start among
+the step's; the first token of its stretch, and the end."""
+
+PART_FIELDS = tl.constexpr(3)
+"""For each row: its first task, its number of tasks (0 if its tile is tall), and its place within the tile."""
+
+MAX_PARTS = 32
+TOKEN_STEP = 128
+"""A stretch starts at a multiple of this."""
+
+
+class Tiling(NamedTuple):
+    height: int
+    """Rows times the query heads of one KV head."""
+
+    num_keys: int
+    """In each turn of the loop."""
+
+    num_warps: int
+    num_stages: int
+
+
+def tilings(spec: Attention, dtype: torch.dtype, shared_bytes: int) -> tuple[Tiling, Tiling]:
+    """The short one and the tall one, for a GPU whose programs may each have this much shared memory."""
+    group = triton.next_power_of_2(spec.num_heads // spec.num_kv_heads)
+    head_bytes = _padded(spec) * dtype.itemsize
+    if head_bytes > 256 or dtype == torch.float32:
+        num_keys = 32 if head_bytes <= 512 else 16
+        return Tiling(max(group, 16), num_keys, 4, 1), Tiling(max(group, 32), num_keys, 4, 1)
+    tall = Tiling(max(group, 128), 64, 8, 3) if shared_bytes >= 160 << 10 else Tiling(max(group, 64), 64, 4, 2)
+    return Tiling(max(group, 16), 64, 4, 3), tall
+
+
+def _padded(spec: Attention) -> int:
+    padded: int = triton.next_power_of_2(spec.head_dim)
+    return max(padded, 16)
+
+
+@triton.jit
+def _attend(
+    target: tl.tensor,
+    log_totals: tl.tensor,
+    qkv: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    tasks: tl.tensor,
+    block_ids: tl.tensor,
+    SCALE: tl.constexpr,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    BLOCK: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> None:
+    program = tl.program_id(0)
+    task, kv_head = tasks + program // KV_HEADS * TASK_FIELDS, program % KV_HEADS
+    first_row, num_rows, position = tl.load(task).to(tl.int64), tl.load(task + 1), tl.load(task + 2)
+    blocks, begin, end = block_ids + tl.load(task + 3), tl.load(task + 4), tl.load(task + 5)
+    if num_rows == 0:
+        return
+    lines, columns = tl.arange(0, HEIGHT), tl.arange(0, PADDED)[None, :]
+    rows, heads = (lines // GROUP)[:, None], (kv_head * GROUP + lines % GROUP)[:, None]
+    exists = (rows < num_rows) & (columns < DIM)
+    query = tl.load(qkv + ((first_row + rows) * (GROUP + 2) * KV_HEADS + heads) * DIM + columns, exists, 0)
+
+    # A finite start, since a row may see nothing of a stretch.
+    largest = tl.full([HEIGHT], -1e30, tl.float32)
+    total, sums = tl.zeros([HEIGHT], tl.float32), tl.zeros([HEIGHT, PADDED], tl.float32)
+    seen_by_all = tl.maximum(tl.minimum(position + 1, end) // KEYS * KEYS, begin)
+    for masked in tl.static_range(2):
+        for start in range(seen_by_all if masked else begin, end if masked else seen_by_all, KEYS):
+            tokens = start + tl.arange(0, KEYS)
+            readable = columns < DIM
+            if masked:
+                readable = readable & (tokens < end)[:, None]
+                block = tl.load(blocks + tokens // BLOCK, tokens < end, 0)
+            else:
+                block = tl.load(blocks + tokens // BLOCK)
+            places = ((block.to(tl.int64) * BLOCK + tokens % BLOCK)[:, None] * KV_HEADS + kv_head) * DIM + columns
+            key = tl.load(keys + places, readable, 0).to(query.dtype)
+            value = tl.load(values + places, readable, 0).to(query.dtype)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
+            if masked:
+                scores = tl.where(tokens[None, :] <= position + rows, scores, -float("inf"))
+            raised = tl.maximum(largest, tl.max(scores, 1))
+            weights, kept = tl.exp2(scores - raised[:, None]), tl.exp2(largest - raised)
+            largest, total = raised, total * kept + tl.sum(weights, 1)
+            sums = tl.dot(weights.to(query.dtype), value, sums * kept[:, None], input_precision="ieee")
+
+    total = tl.maximum(total, 1e-30)
+    if log_totals is None:
+        place = (first_row + rows) * GROUP * KV_HEADS + heads
+    else:
+        tl.store(log_totals + program * HEIGHT + lines, largest + tl.log2(total))
+        place = program.to(tl.int64) * HEIGHT + lines[:, None]
+    tl.store(target + place * DIM + columns, sums / total[:, None], exists)
+
+
+@triton.jit
+def _join(
+    target: tl.tensor,
+    partial: tl.tensor,
+    log_totals: tl.tensor,
+    parts: tl.tensor,
+    GROUP: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    PADDED: tl.constexpr,
+    HEIGHT: tl.constexpr,
+    PARTS: tl.constexpr,
+) -> None:
+    row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    own = parts + row * PART_FIELDS
+    first_task, count, within = tl.load(own).to(tl.int64), tl.load(own + 1), tl.load(own + 2)
+    if count == 0:
+        return
+    turns, columns = tl.arange(0, PARTS), tl.arange(0, PADDED)
+    lines = ((first_task + turns) * KV_HEADS + head // GROUP) * HEIGHT + within * GROUP + head % GROUP
+    logs = tl.load(log_totals + lines, turns < count, -float("inf"))
+    exists = (turns < count)[:, None] & (columns < DIM)[None, :]
+    results = tl.load(partial + lines[:, None] * DIM + columns[None, :], exists, 0)
+    weights = tl.exp2(logs - tl.max(logs))
+    joined = tl.sum(results * weights[:, None], 0) / tl.sum(weights)
+    tl.store(target + (row * GROUP * KV_HEADS + head) * DIM + columns, joined, columns < DIM)
+
+
+class Tasks(NamedTuple):
+    """A step's work, as int32 tensors."""
+
+    short: Tensor
+    tall: Tensor
+    parts: Tensor
+    block_ids: Tensor
+
+
+def attend(
+    qkv: Tensor, cache: Tensor, tasks: Tasks, spec: Attention, block_size: int, short: Tiling, tall: Tiling
+) -> Tensor:
+    """Takes the queries from `qkv`, and keys and values from the cache. Rows of padding stay unwritten."""
+    result = qkv.new_empty(len(qkv), spec.query_size)
+    sizes = (spec.num_heads // spec.num_kv_heads, spec.num_kv_heads, spec.head_dim, _padded(spec))
+
+    def launch(target: Tensor, log_totals: Tensor | None, table: Tensor, tiling: Tiling) -> None:
+        _attend[(len(table) * spec.num_kv_heads,)](
+            target,
+            log_totals,
+            qkv,
+            *cache.unbind(),
+            table,
+            tasks.block_ids,
+            math.log2(math.e) * spec.head_dim**-0.5,
+            *sizes,
+            block_size,
+            tiling.height,
+            tiling.num_keys,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+        )
+
+    if len(tasks.tall):
+        launch(result, None, tasks.tall, tall)
+    if len(tasks.short):
+        log_totals = qkv.new_empty(len(tasks.short) * spec.num_kv_heads * short.height, dtype=torch.float32)
+        partial = log_totals.new_empty(len(log_totals), spec.head_dim)
+        launch(partial, log_totals, tasks.short, short)
+        grid = (len(qkv), spec.num_heads)
+        _join[grid](result, partial, log_totals, tasks.parts, *sizes, short.height, MAX_PARTS, num_warps=2)
+    return result

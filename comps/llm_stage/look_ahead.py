@@ -1,0 +1,100 @@
+"""Keeps a GPU busy while a step's result goes to the scheduler and the next step comes back.
+
+While streams only decode, the next step is known: the tokens just picked. A stage that holds the whole model starts it
+at once, and uses its logits if the step that comes asks for those rows and no others. Nothing is sampled ahead, and
+the keys and values go where that step would write them, so a wrong forecast costs time and changes no answer.
+"""
+
+from dataclasses import dataclass, field
+
+from ..v1 import stage_pb2 as pb
+from .backends.base import Batch
+from .runner import Runner
+from .sampling.logits import Logits
+
+# A hit saves a round trip and a miss wastes most of a step, which is about four times as long.
+_WORTHWHILE_HITS = 0.8
+_MEMORY = 8  # steps over which hits are averaged
+
+
+@dataclass
+class Forecast:
+    step: pb.Step = field(default_factory=pb.Step)
+    """A sequence whose last block is full has one of the runner's spare blocks in place of its next."""
+
+    batch: Batch | None = None
+    logits: Logits | None = None
+
+
+class LookAhead:
+    """For each step: `take`, or else compute it; `prepare`; sample; `start`."""
+
+    def __init__(self, runner: Runner) -> None:
+        self._runner = runner
+        self._started: Forecast | None = None
+        self._hits = 1.0
+
+    def take(self, step: pb.Step) -> Logits | None:
+        """The step's logits, if they are under way. Its keys and values then need no computing either."""
+        forecast, self._started = self._started, None
+        if forecast is None:
+            return None
+        rows = self._match(forecast.step, step)
+        self._hits += ((rows is not None) - self._hits) / _MEMORY
+        if rows is None or forecast.logits is None:
+            return None
+        pairs = ((forecast.step.chunks[row], chunk) for row, chunk in zip(rows, step.chunks, strict=True))
+        moves = [(a.block_ids[-1], b.block_ids[-1]) for a, b in pairs if a.block_ids[-1] != b.block_ids[-1]]
+        if moves:
+            self._runner.backend.copy_blocks(moves)
+        return forecast.logits if rows == list(range(len(forecast.step.chunks))) else forecast.logits.select(rows)
+
+    def prepare(self, step: pb.Step) -> Forecast | None:
+        """All of the next step but its tokens. It is meant to be called while the GPU computes this one."""
+        runner, forecast, end = self._runner, Forecast(), 0
+        if not runner.num_spare_blocks:
+            return None
+        spares = iter(range(runner.num_blocks, runner.num_blocks + runner.num_spare_blocks))
+        for chunk in step.chunks:
+            end += chunk.num_tokens
+            if not chunk.HasField("sampling") or chunk.num_guesses:
+                return None  # a prompt that goes on, or a stream that will guess again
+            length = chunk.num_past + chunk.num_tokens
+            added = forecast.step.chunks.add(num_past=length, num_tokens=1, block_ids=chunk.block_ids, sampling={})
+            if length % runner.config.block_size == 0:
+                if (spare := next(spares, None)) is None:
+                    return None
+                added.block_ids.append(spare)
+            forecast.step.positions.append(step.positions[end - 1] + 1)
+        forecast.step.token_ids.extend([0] * len(step.chunks))
+        if self._hits >= _WORTHWHILE_HITS:
+            forecast.batch = runner.batch(forecast.step, with_spares=True)
+        return forecast
+
+    def start(self, forecast: Forecast, result: pb.StepResult) -> None:
+        forecast.step.token_ids[:] = result.token_ids
+        if forecast.batch:
+            forecast.logits = self._runner.backend.logits(forecast.batch, self._runner.embed(forecast.step, {}))
+        self._started = forecast
+
+    def _match(self, forecast: pb.Step, step: pb.Step) -> list[int] | None:
+        """The forecast's row for each chunk. Logits follow from the blocks, the token and its place alone."""
+        if step.images or not len(step.chunks) == len(step.token_ids) == len(step.positions) > 0:
+            return None
+        size = self._runner.config.block_size
+
+        def keys(of: pb.Step) -> list[tuple[int, ...]]:
+            rows = zip(of.chunks, of.token_ids, of.positions, strict=True)
+            return [(token, place, c.num_past, *c.block_ids[: -(-c.num_past // size)]) for c, token, place in rows]
+
+        known = {key: row for row, key in enumerate(keys(forecast))}
+        rows = [known.get(key, -1) for key in keys(step)]
+        is_plain = all(
+            c.num_tokens == 1
+            and c.HasField("sampling")
+            and not (c.num_guesses or c.scored_ids or c.num_pooled)
+            and len(c.block_ids) == c.num_past // size + 1
+            and c.block_ids[-1] < self._runner.num_blocks
+            for c in step.chunks
+        )
+        return rows if is_plain and -1 not in rows else None

@@ -1,0 +1,35 @@
+"""Measures the memory that a stage needs beside its KV pool, by running the largest step that it can be given."""
+
+import contextlib
+
+import numpy as np
+
+from ..planning.footprint import EXTRA_LOGIT_ROWS
+from ..v1 import stage_pb2 as pb
+from ..v1.membership_pb2 import Workload
+from ..v1.sequence_pb2 import Sampling
+from .runner import Runner
+from .sampling.logits import Pick, Score
+from .sampling.rules import Changes, Edits
+
+
+def measure_peak(runner: Runner, workload: Workload) -> int | None:
+    """None if the back end cannot tell, or if the size of a step also depends on its images. It voids the pool."""
+    spec, num_rows = runner.config.spec, workload.max_step_tokens
+    if runner.backend.peak_bytes() is None or spec.cross_layers:
+        return None
+    runner.allocate(1)
+    num_sampled = min(workload.max_num_seqs + EXTRA_LOGIT_ROWS, num_rows)
+    step = pb.Step(token_ids=[0] * num_rows, positions=[0] * num_rows)
+    for length in [num_rows - num_sampled + 1] + [1] * (num_sampled - 1):
+        step.chunks.add(num_tokens=length, block_ids=[0] * -(-length // runner.config.block_size), sampling={})
+    hidden = np.ones((num_rows, spec.hidden_size), np.float32)
+    if not runner.config.has_head:
+        runner.forward(step, hidden)
+        return runner.backend.peak_bytes()
+    logits, changes = runner.logits(step, hidden), Changes(np.zeros(1, np.int64), np.ones(1, np.float32))
+    rows, edits = range(num_sampled)[::-1], Edits(changes, changes, changes, None)  # out of order, they are copied
+    with contextlib.suppress(FloatingPointError):  # the rows are not those of any text
+        logits.pick([Pick(row, Sampling(top_k=1), 0, edits) for row in rows])
+        logits.logprobs([Score(row, 0, 1) for row in rows])
+    return runner.backend.peak_bytes()

@@ -1,0 +1,113 @@
+"""Whole stages on the kernels, and the ways back from them. On the CPU a "graph" runs its function again."""
+
+import logging
+
+import numpy as np
+import pytest
+import torch
+import triton
+
+from support import tiny
+from support.gpu import ANYWHERE, DEVICE
+from support.reference import Reference
+from support.stages import Stages, largest_error
+from vlmesh.llm_stage.backends.torch.cuda import logits, ops
+from vlmesh.llm_stage.backends.torch.cuda.graphs import reason_for_eager
+from vlmesh.llm_stage.sampling.sampler import Sampler
+from vlmesh.v1.stage_pb2 import Step
+
+pytestmark = ANYWHERE
+
+SEQUENCES = [np.random.default_rng(length).integers(0, tiny.VOCAB_SIZE, length).tolist() for length in (13, 35, 2)]
+
+
+@pytest.fixture(scope="module")
+def one_layer(tmp_path_factory):
+    folder = tiny.llama(tmp_path_factory.mktemp("one-layer"), num_hidden_layers=1)
+    return folder, Reference(folder)
+
+
+def error(stages, reference, chunk_size):
+    return max(map(largest_error, stages.logits(SEQUENCES, chunk_size), map(reference.logits, SEQUENCES)))
+
+
+def on_kernels(folder):
+    stages = Stages(folder, ["torch"], [1], devices=(DEVICE,), may_fall_back=True, enforce_eager=True)
+    decoder = stages.runners[0].backend
+    if DEVICE == "cpu":
+        decoder.use_kernels()
+    return stages, decoder
+
+
+def test_replayed_and_eager_steps_give_the_same_logits(one_layer):
+    (stages, decoder), replays = on_kernels(one_layer[0]), []
+    with torch.inference_mode():
+        decoder.fused.capture(lambda work: lambda: replays.append(work()), (4, 16))
+    replays.clear()
+    assert error(stages, one_layer[1], 11) < 1e-4  # steps of 24, 13, 11 and 2 rows, of which the last has no graph
+    assert len(replays) == 2
+    assert error(stages, one_layer[1], 7) < 1e-4  # 16, 13, 7, 7 and 7
+    assert len(replays) == 4
+    assert not decoder.fallbacks
+
+
+@pytest.mark.parametrize(("fault", "said"), [("refuses", "not permitted"), ("does nothing", "is off by")])
+def test_a_graph_that_fails_or_is_wrong_gives_way_to_eager_steps(one_layer, caplog, fault, said):
+    stages, decoder = on_kernels(one_layer[0])
+
+    def record(work):
+        if fault == "refuses":
+            raise RuntimeError("operation not permitted when stream is capturing")
+        return lambda: None
+
+    with caplog.at_level(logging.WARNING), torch.inference_mode():
+        decoder.fused.capture(record, (2,))
+    (fallback,) = decoder.fallbacks
+    assert "CUDA graphs" in fallback and said in fallback and fallback in caplog.text
+    assert error(stages, one_layer[1], 33) < 1e-4
+
+
+def test_a_wrong_kernel_gives_way_to_torch(one_layer, monkeypatch):
+    monkeypatch.setattr(ops.cache, "fill_cache", lambda *arguments: None)
+    stages, decoder = on_kernels(one_layer[0])
+    (fallback,) = decoder.fallbacks
+    assert "fused kernels" in fallback and "is off by" in fallback
+    assert error(stages, one_layer[1], 33) < 1e-4
+
+
+def test_a_wrong_sampler_gives_way_to_the_hosts(one_layer, monkeypatch):
+    monkeypatch.setattr(logits.kernel, "pick", lambda rows, *others: rows.argmin(1))
+    stages, decoder = on_kernels(one_layer[0])
+    (fallback,) = decoder.fallbacks
+    assert "sampling" in fallback
+    runner, step = stages.runners[0], Step(token_ids=[7], positions=[0])
+    step.chunks.add(num_tokens=1, block_ids=[0], sampling={})
+    result = Sampler(None).sample(step, runner.logits(step, runner.embed(step, {})))
+    assert result.token_ids == [one_layer[1].logits([7])[0].argmax()]
+
+
+def test_options_that_rule_graphs_out(tiny_text):
+    def reason(**options):
+        return reason_for_eager(Stages(tiny_text, ["torch"], [4], **options).runners[0].config)
+
+    assert reason() == ""
+    assert (reason(enforce_eager=True), reason(num_offloaded_layers=3)) == ("--enforce-eager", "offloaded layers")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_ready_stage_replays_graphs_and_compiles_nothing(tiny_text, text_reference, dtype, monkeypatch):
+    stages, compiled, replays = Stages(tiny_text, ["torch"] * 2, [2, 2], dtype, devices=("cuda:0",)), [], []
+    monkeypatch.setattr(triton.knobs.runtime, "jit_cache_hook", lambda **call: compiled.append(call["repr"]))
+    for runner in stages.runners:
+        graphs = runner.backend.fused.graphs._replays
+        graphs |= {room: lambda replay=replay: replays.append(replay()) for room, replay in graphs.items()}
+    sequences = [*SEQUENCES, list(range(400)) * 2]
+    for chunk_size in (1, 3, 20, 700):
+        for ours, tokens in zip(stages.logits(sequences, chunk_size), sequences, strict=True):
+            expected = text_reference.logits(tokens)
+            if dtype == "float32":
+                assert largest_error(ours, expected) < 1e-4
+            assert min(np.corrcoef(row, expected[position])[0, 1] for position, row in ours.items()) > 0.99
+    assert len(replays) == 2 * (800 + 267 + 40 + 1)
+    assert not compiled

@@ -1,0 +1,64 @@
+"""A stage that computes the next step before it is asked gives the answers of one that does not."""
+
+import random
+
+import pytest
+
+from support.stages import BLOCK, Stages
+from vlmesh.llm_stage.look_ahead import LookAhead
+from vlmesh.llm_stage.sampling.sampler import Sampler
+from vlmesh.v1.stage_pb2 import Step
+
+NUM_BLOCKS = 40
+
+
+def converse(runner, seed, disturbance):
+    """Streams that now and then sit a step out, get another token than was picked, or give their blocks away."""
+    choices, ahead, sampler = random.Random(seed), LookAhead(runner), Sampler(None)
+    free, log, num_hits = list(range(NUM_BLOCKS)), [], 0
+
+    def new():
+        return {
+            "tokens": [choices.randrange(400) for _ in range(choices.choice([25, 25, 31]))],
+            "past": 0,
+            "blocks": [],
+        }
+
+    streams = [new() for _ in range(3)]
+    for _ in range(50):
+        if choices.random() < disturbance:
+            free += streams.pop(0)["blocks"]
+            streams.append(new())
+        if choices.random() < disturbance:
+            streams[0]["tokens"][-1] = 5
+        step, taking = Step(), choices.sample(streams, 2 if choices.random() < disturbance else 3)
+        for stream in taking:
+            tokens, past, blocks = stream.values()
+            blocks += [free.pop() for _ in range(-(-len(tokens) // BLOCK) - len(blocks))]
+            sampling = {"temperature": 1, "seed": tokens[0], "top_logprobs": 0}
+            step.chunks.add(num_past=past, num_tokens=len(tokens) - past, block_ids=blocks, sampling=sampling)
+            step.token_ids.extend(tokens[past:])
+            step.positions.extend(range(past, len(tokens)))
+        num_hits += bool(logits := ahead.take(step))
+        forecast = ahead.prepare(step)
+        result = sampler.sample(step, logits or runner.logits(step, runner.embed(step, {})))
+        if forecast:
+            ahead.start(forecast, result)
+        for stream, token_id, details in zip(taking, result.token_ids, result.chunks, strict=True):
+            stream["past"] = len(stream["tokens"])
+            stream["tokens"].append(token_id)
+            log += [token_id, details.logprobs[0].logprob]
+    return log, num_hits
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
+def test_answers_stay_the_same(tiny_text, device):
+    (plain,) = Stages(tiny_text, ["torch"], [4], num_blocks=NUM_BLOCKS).runners
+    (eager,) = Stages(tiny_text, ["torch"], [4], num_blocks=NUM_BLOCKS, devices=(device,)).runners
+    if device == "cpu":
+        eager.num_spare_blocks = 3
+        eager.allocate(NUM_BLOCKS)
+    for disturbance, hits in ((0, [49]), (0.06, range(20, 49)), (0.5, range(3))):
+        (expected, no_hits), (ours, num_hits) = (converse(runner, 1, disturbance) for runner in (plain, eager))
+        assert ours == pytest.approx(expected, abs=1e-4)
+        assert num_hits in hits and not no_hits
