@@ -2,6 +2,7 @@
 
 import collections
 import os
+import re
 import sys
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import pytest
 from .job import Job
 
 _TESTS = Path(__file__).resolve().parents[3] / "tests"
+_MAY_BE_MARKED = re.compile(r"mark\.cuda|support\.gpu")
 _MOST_WORKERS = 6
 
 
@@ -26,7 +28,7 @@ class _Tally:
 
 def run(job: Job) -> None:
     # Other files may import what the machine lacks.
-    files = [path for path in sorted(_TESTS.rglob("test_*.py")) if "mark.cuda" in path.read_text()]
+    files = [path for path in sorted(_TESTS.rglob("test_*.py")) if _MAY_BE_MARKED.search(path.read_text())]
     workers = min(len(os.sched_getaffinity(0)) // 2, _MOST_WORKERS) if job.on_gpu else 0
     options = (
         f"-m cuda -q -n {workers} --timeout 150 --tb short --show-capture stderr --durations 5 -p no:cacheprovider"
