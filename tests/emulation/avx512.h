@@ -17,24 +17,11 @@
 #define __AVX512BF16__ 1
 #endif
 
-#define ACCUMULATE(instruction, intrinsic, sums, a, b) sums = EMULATE_##intrinsic(sums, a, b)
-#define EMULATE_dpbusd_epi32(sums, a, b) dot_bytes(sums, a, b)
-#define EMULATE_dpwssd_epi32(sums, a, b) dot_shorts(sums, a, b)
-#define EMULATE_dpbf16_ps(sums, a, b) dot_bfloat16s(sums, (__m512i)(a), (__m512i)(b))
+#define INLINE static inline  // inlined and unrolled, it would take minutes to compile
+#define UNROLLED
+#define ACCUMULATE(instruction, intrinsic, sums, a, b) sums = simde_mm512_##intrinsic(sums, a, b)
 #define KEEP_IN_REGISTER(x)
-
-// Not inlined, since unrolled loops of them would take minutes to compile.
-static __attribute__((noinline, unused)) __m512i dot_bytes(__m512i sums, __m512i a, __m512i b) {
-    return _mm512_dpbusd_epi32(sums, a, b);
-}
-
-static __attribute__((noinline, unused)) __m512i dot_shorts(__m512i sums, __m512i a, __m512i b) {
-    return _mm512_add_epi32(sums, _mm512_madd_epi16(a, b));
-}
-
-static __attribute__((noinline, unused)) __m512 dot_bfloat16s(__m512 sums, __m512i a, __m512i b) {
-    return simde_mm512_dpbf16_ps(sums, (simde__m512bh)a, (simde__m512bh)b);
-}
+#define __m512bh simde__m512bh
 
 // The rest is what Debian 12's SIMDe lacks, from two halves.
 typedef union {

@@ -27,7 +27,6 @@ def build(name: str, folder: str) -> None:
     else:
         extensions = [flag.replace("-m", "-DEMULATED_", 1) for flag in AVX512[name]]
         compiler = ["gcc", *SETUP["FLAGS"], *SETUP["AVX2"], *extensions, "-include", HERE / "avx512.h", "-Wno-psabi"]
-        compiler.append("-O1")  # half the time to compile
     options = ["-shared", "-fPIC", "-pthread", f"-DSOURCE_CHECKSUM={SETUP['checksum']()}", "-Wl,--no-undefined"]
     subprocess.run([*compiler, *options, *SETUP["SOURCES"].glob("*.c"), "-lm", "-o", f"{folder}/{name}.so"], check=True)
 

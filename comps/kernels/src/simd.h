@@ -15,8 +15,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#ifndef INLINE  // an emulator does without both
 #define INLINE static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 
 #ifdef __aarch64__
 #include "simd/neon.h"
