@@ -66,8 +66,8 @@ def genai() -> contextlib.AbstractContextManager[Callable[..., float]]:
     return _worker([intel().python, _WORKERS / "with_genai.py", smollm2_int8()], NO_TELEMETRY)
 
 
-def transformers(model: str) -> contextlib.AbstractContextManager[Callable[..., float]]:
-    return _worker([sys.executable, _WORKERS / "with_transformers.py", model], {})
+def transformers(model: str, env: dict[str, str]) -> contextlib.AbstractContextManager[Callable[..., float]]:
+    return _worker([sys.executable, _WORKERS / "with_transformers.py", model], env)
 
 
 @contextlib.contextmanager

@@ -5,6 +5,7 @@ import contextlib
 import io
 import secrets
 from collections.abc import AsyncIterator
+from typing import Any
 
 import grpc
 from PIL import Image
@@ -14,7 +15,7 @@ from ..common.rpc.tensors import Array
 from ..v1 import vision_encoder_pb2 as pb
 from ..v1 import vision_encoder_pb2_grpc
 from ..v1.tensor_pb2 import TensorFrame
-from .checks import Checks, SkippedError, cancelling, expect, expect_equal, expect_status
+from .checks import Checks, SkippedError, cancelling, expect, expect_equal, expect_status, skip_unless
 from .frames import expect_same, read_tensor
 from .target import Target
 
@@ -48,11 +49,30 @@ class Encoder:
         async with self.held(image, detail) as response:
             return response
 
-    async def embed(self, key: str) -> Array:
-        call = self.stub.Embed(pb.EmbedRequest(key=key), metadata=channels.credentials())
-        tensor = await read_tensor(await call.read(), call.read)
-        expect(not isinstance(await call.read(), TensorFrame), "frames came after the tensor")
-        return tensor
+    async def embed(self, key: str, first_row: int = 0) -> Array:
+        call = self.stub.Embed(pb.EmbedRequest(key=key, first_row=first_row), metadata=channels.credentials())
+        return (await _read_tensors(call, 1))[0]
+
+    async def encode_tiles(self, tower: str, *tiles: pb.Tile) -> list[Array]:
+        call = self.stub.EncodeTiles(pb.EncodeTilesRequest(tower=tower, tiles=tiles), metadata=channels.credentials())
+        return await _read_tensors(call, len(tiles))
+
+    async def await_idle(self, tower: str) -> pb.AwaitIdleResponse:
+        request = pb.AwaitIdleRequest(tower=tower)
+        response: pb.AwaitIdleResponse = await self.stub.AwaitIdle(request, metadata=channels.credentials())
+        return response
+
+    @property
+    def tower(self) -> str:
+        name = self.target.scheduler.status.tower
+        skip_unless(name, "it announces no tower, so it gets no other encoder's tiles")
+        return name
+
+
+async def _read_tensors(call: Any, count: int) -> list[Array]:
+    tensors = [await read_tensor(await call.read(), call.read) for _ in range(count)]
+    expect(not isinstance(await call.read(), TensorFrame), "frames came after the last tensor")
+    return tensors
 
 
 CHECKS = Checks[Encoder]()
@@ -138,3 +158,44 @@ async def _repeats(encoder: Encoder) -> None:
 @CHECKS.add("VisionEncoder.Embed", "a key of which it has neither embeddings nor bytes ends with NOT_FOUND")
 async def _unknown_key(encoder: Encoder) -> None:
     await expect_status(grpc.StatusCode.NOT_FOUND, encoder.embed(secrets.token_hex(32)), "an unknown key")
+
+
+@CHECKS.add("EmbedRequest.first_row", "the rows from it on are right, and those before it are there when asked for", 3)
+async def _later_rows(encoder: Encoder) -> None:
+    async with encoder.held(_picture(), pb.DETAIL_AUTO) as response:
+        first_row = response.layout.num_tokens - 3
+        late, whole = await encoder.embed(response.key, first_row), await encoder.embed(response.key)
+    expect_equal("the shape", late.shape, whole.shape)
+    expect(whole.any(axis=1).all(), "rows that were left out once stayed zeros")
+    expect_same(late[first_row:], whole[first_row:], 0 * whole[first_row:], "the last rows changed")
+
+
+@CHECKS.add("Member.tower", "with one, AwaitIdle answers, and both calls refuse another with FAILED_PRECONDITION")
+async def _knows_its_tower(encoder: Encoder) -> None:
+    expect((await encoder.await_idle(encoder.tower)).max_tiles, "max_tiles is 0")
+    other, code = f"{encoder.tower}x", grpc.StatusCode.FAILED_PRECONDITION
+    await expect_status(code, encoder.await_idle(other), "AwaitIdle for another tower")
+    await expect_status(code, encoder.encode_tiles(other, pb.Tile()), "EncodeTiles for another tower")
+
+
+@CHECKS.add("VisionEncoder.EncodeTiles", "each tile gets the rows that Embed gives it, in order", 3)
+async def _encodes_tiles(encoder: Encoder) -> None:
+    tower, vision = encoder.tower, encoder.target.model.vision
+    if vision is None or vision.spec is None:
+        raise SkippedError("the size of this model's tiles is not known")
+    size, expected, tiles = vision.spec.tile_size, [], []
+    for colour in ("red", "blue"):
+        picture, file = Image.new("RGB", (size, size), colour), io.BytesIO()
+        picture.save(file, "PNG")
+        async with encoder.held(file.getvalue()) as response:
+            expected.append(await encoder.embed(response.key))
+        salt = secrets.token_hex(8)
+        tiles.append(
+            pb.Tile(height=size, width=size, pixels=picture.tobytes(), cache_salt=salt, num_rows=len(expected[0]))
+        )
+    for rows, due, unlike in zip(await encoder.encode_tiles(tower, *tiles), expected, expected[::-1], strict=True):
+        expect_equal("the dtype", rows.dtype.name, "float32")
+        expect_same(rows, due, unlike, "a tile's rows are not those of Embed")
+    for what, num_bytes in ("a tile of one pixel", 3), ("a tile that lacks a byte", 2):
+        call = encoder.encode_tiles(tower, pb.Tile(height=1, width=1, pixels=bytes(num_bytes)))
+        await expect_status(grpc.StatusCode.INVALID_ARGUMENT, call, what)

@@ -112,7 +112,8 @@ def _load(settings: EncoderSettings, member: membership_pb2.Member) -> EncoderSe
     device = f"cuda:{gpus[0].index}" if gpus else "cpu"
     tower = load_tower(checkpoint, model.vision, settings.dtype, settings.threads or host.default_threads(), device)
     member.model_revision = checkpoint.revision
-    member.tower = f"{checkpoint.revision} {tower.arithmetic}"
+    # In the same arithmetic a CPU would still round otherwise than a GPU, and hold up its images.
+    member.tower = f"{checkpoint.revision} {tower.arithmetic} {'gpu' if gpus else 'cpu'}"
     if not checkpoint.on_hub:
         member.checksums.parts["vision"] = checksum = tower.checksum()
         member.tower += f" {checksum:08x}"

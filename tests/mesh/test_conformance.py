@@ -145,6 +145,11 @@ def test_the_example_passes_and_fails_once_it_is_broken(tiny_text):
     assert not gateway["fail"] and places(gateway["pass"]).count("Membership.Join") == 3
 
 
+def test_our_encoder_passes_as_one_that_takes_others_tiles(tiny_vlm):
+    outcomes = check_component("vision-encoder", ours("vision-encoder"), tiny_vlm)
+    assert not outcomes["fail"] and {"Member.tower", "VisionEncoder.EncodeTiles"} <= set(places(outcomes["pass"]))
+
+
 def test_an_encoder_with_faults_fails_at_them(tiny_vlm):
     code = """
     import os, grpc

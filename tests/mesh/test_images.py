@@ -139,7 +139,8 @@ def same_indices_with_two_palettes():
 
 
 def two_tile_limits():
-    return [[user(noise(100, 100, 9), detail=detail)] for detail in ("high", "low")]
+    """The one tile comes first, since it equals the other's overview."""
+    return [[user(noise(100, 100, 9), detail=detail)] for detail in ("low", "high")]
 
 
 @pytest.mark.parametrize("pair", [same_bytes_in_two_shapes, same_indices_with_two_palettes, two_tile_limits])

@@ -1,10 +1,11 @@
-"""transformers in the faster of float32 and bfloat16. For each picture it prints the seconds to the first token."""
+"""transformers in its fastest dtype. For each picture it prints the seconds to the first token."""
 
 import base64
 import io
 import json
 import sys
 import time
+import timeit
 
 import torch
 from PIL import Image
@@ -15,15 +16,13 @@ torch.set_num_threads(int(threads))
 
 
 def product_seconds(dtype: torch.dtype) -> float:
-    square = torch.ones(1024, 1024, dtype=dtype)
-    square @ square
-    started = time.perf_counter()
-    square @ square
-    return time.perf_counter() - started
+    """Of a product as wide as a tower's."""
+    rows, weights = torch.ones(256, 768, dtype=dtype), torch.ones(768, 768, dtype=dtype)
+    return min(timeit.repeat(lambda: torch.nn.functional.linear(rows, weights), number=1, repeat=5))
 
 
-fastest = min((torch.float32, torch.bfloat16), key=product_seconds)
-print(f"transformers runs in {fastest}", file=sys.stderr)
+fastest = min((torch.float32, torch.bfloat16, torch.float16), key=product_seconds)
+print(f"transformers runs in {fastest}, with {torch.backends.cpu.get_cpu_capability()}", file=sys.stderr)
 processor = AutoProcessor.from_pretrained(name)
 model = AutoModelForImageTextToText.from_pretrained(name, dtype=fastest).eval()
 

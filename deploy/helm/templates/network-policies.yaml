@@ -1,7 +1,7 @@
 {{- if .Values.networkPolicy.enabled }}
 {{- $stages := list "llm-stage" "stage-with-encoder" }}
 {{- $intoStage := append $stages "scheduler" }}
-{{- $intoEncoder := append $stages "gateway" }}
+{{- $intoEncoder := concat $stages (list "gateway" "vision-encoder") }}
 {{- $members := concat $stages (list "gateway" "scheduler" "tokenizer" "vision-encoder") }}
 {{- /* Who may call which port of a component. */}}
 {{- $callers := dict

@@ -281,7 +281,7 @@ def test_network_policies_allow_the_links_of_the_mesh_and_no_others(default, sha
         ("gateway", "http"): {"others", "test"},
         ("scheduler", "grpc"): set(SERVICES),
         ("tokenizer", "grpc"): {"gateway"},
-        ("vision-encoder", "grpc"): {"gateway", "llm-stage"},
+        ("vision-encoder", "grpc"): {"gateway", "llm-stage", "vision-encoder"},
         ("llm-stage", "grpc"): {"scheduler", "llm-stage"},
         ("redis", "redis"): {"scheduler"},
     }

@@ -14,6 +14,7 @@ from vlmesh.common.rpc import channels
 from vlmesh.common.rpc.tensors import to_frames
 from vlmesh.models.families.idefics3 import Idefics3Vision
 from vlmesh.v1.membership_pb2 import STATE_DRAINING, STATE_SERVING, Directive, Member
+from vlmesh.v1.sequence_pb2 import TileLayout
 from vlmesh.v1.vision_encoder_pb2 import AwaitIdleResponse
 from vlmesh.v1.vision_encoder_pb2_grpc import VisionEncoderServicer, add_VisionEncoderServicer_to_server
 from vlmesh.vision_encoder.cutter import Cutter
@@ -143,6 +144,19 @@ async def test_images_beyond_the_budget_for_pixels_are_decoded_again():
             assert value("decodes_total") == decodes + num_decodes
         assert value("pixel_bytes") == 0
     worker.cancel()
+
+
+@in_a_loop
+async def test_a_file_is_not_decoded_behind_all_of_another_requests(monkeypatch):
+    def cut(picture, layout):
+        widths.append(picture.width)
+        return [np.asarray(picture)]
+
+    monkeypatch.setattr("vlmesh.vision_encoder.cutter._NUM_THREADS", 1)
+    cutter, widths, layout = Cutter(SimpleNamespace(cut=cut), "t", 999), [], TileLayout(num_tokens=1)
+    files = [(1, "many")] * 3 + [(2, "one")]
+    await asyncio.gather(*(cutter.cut(file_bytes(noise(width, 1)), lambda _: layout, "", r) for width, r in files))
+    assert widths == [1, 2, 1, 1]
 
 
 @pytest.mark.parametrize("fault", ["silence", "wrong rows", "draining"])

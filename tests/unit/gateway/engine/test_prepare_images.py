@@ -1,0 +1,24 @@
+"""How many of a request's images are prepared at once."""
+
+import asyncio
+from types import SimpleNamespace
+
+from vlmesh.gateway.engine.images import IMAGES_AT_ONCE, prepare_images
+
+
+def test_no_more_than_the_bound_are_under_way_and_layouts_keep_their_order():
+    under_way, counts = set(), []
+
+    def image(number):
+        async def prepare(upstream, stack):
+            under_way.add(number)
+            counts.append(len(under_way))
+            for _ in range(30 - number):
+                await asyncio.sleep(0)
+            under_way.remove(number)
+            return number
+
+        return SimpleNamespace(prepare=prepare)
+
+    assert asyncio.run(prepare_images(list(map(image, range(30))), None, None)) == list(range(30))
+    assert max(counts) == IMAGES_AT_ONCE
