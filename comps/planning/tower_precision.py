@@ -11,7 +11,7 @@ from ..layers.vit import tower_features
 from ..models.family import Vision
 
 _GPU_BATCH = 8  # some 8,000 rows fill a card, and a tile that arrives waits behind no more
-# The process on a CPU, with a decoded picture.
+# The process on a CPU, with decoded pictures and its cache of embeddings.
 _NATIVE_RUNTIME_BYTES = 400_000_000
 _TORCH_RUNTIME_BYTES = 1_000_000_000
 

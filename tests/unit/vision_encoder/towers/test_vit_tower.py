@@ -1,4 +1,4 @@
-"""Towers in the native kernels against transformers, and which towers run there."""
+"""SigLIP and InternViT against transformers, natively and in torch, and where each runs."""
 
 import hashlib
 import subprocess
@@ -18,7 +18,7 @@ from vlmesh.models import open_model
 from vlmesh.vision_encoder.towers import checked, load_tower
 from vlmesh.vision_encoder.towers.pixels import normalize, to_levels
 
-pytestmark = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
+needs_kernels = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
 
 SIGLIP = {"hidden_size": 40, "image_size": 35, "patch_size": 5}  # heads of 20 fill no whole vectors
 MODELS = {
@@ -64,6 +64,7 @@ def count_as_checked(folder, monkeypatch):
     monkeypatch.setattr(checked, "CHECKED", {len(weights): hashlib.sha256(weights).hexdigest()})
 
 
+@needs_kernels
 @pytest.mark.parametrize("stored", [torch.bfloat16, torch.float16, torch.float32], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 def test_embeddings_are_those_of_transformers_on_the_stored_weights(tmp_path, monkeypatch, name, stored):
@@ -79,6 +80,7 @@ def test_embeddings_are_those_of_transformers_on_the_stored_weights(tmp_path, mo
     assert np.linalg.norm(error) < 0.03 * np.linalg.norm(expected)  # a cosine of 0.9995 over the whole picture
 
 
+@needs_kernels
 @pytest.mark.parametrize("golden", GOLDENS, ids=lambda path: path.name)
 def test_internvl_in_its_publishers_format(golden):
     expected, (vision, tower, _) = load_file(golden / "expected.safetensors"), open_tower(golden)
@@ -102,7 +104,10 @@ def test_torch_takes_tiles_in_batches(tmp_path, name, device):
     vision, tower, tiles = open_tower(MODELS[name](tmp_path), "float32", device)
     assert tower.batch_size == (1 if device == "cpu" else 8)
     tower.batch_size = 4  # of seven
-    assert relative_error(tower.encode(tiles), in_transformers(tmp_path, vision, tiles)) < 1e-4
+    expected = in_transformers(tmp_path, vision, tiles)
+    assert relative_error(tower.encode(tiles), expected) < 1e-4
+    if device != "cpu":
+        assert relative_error(open_tower(tmp_path, "float16", device)[1].encode(tiles), expected) < 2e-2
 
 
 @pytest.mark.parametrize(
@@ -114,6 +119,7 @@ def test_an_activation_that_the_kernels_lack_goes_to_torch(tmp_path, options):
     assert relative_error(tower.encode(tiles), in_transformers(tmp_path, vision, tiles)) < 1e-5
 
 
+@needs_kernels
 def test_int8_is_chosen_only_unasked_and_for_the_weights_that_were_checked(tmp_path, monkeypatch):
     published, tuned = (tiny.idefics3(tmp_path / str(seed), seed) for seed in (0, 1))
     count_as_checked(published, monkeypatch)
@@ -122,6 +128,7 @@ def test_int8_is_chosen_only_unasked_and_for_the_weights_that_were_checked(tmp_p
     assert chosen == ["int8", "stored", "bfloat16", "torch.float32"]
 
 
+@needs_kernels
 def test_by_default_the_encoder_imports_neither_torch_nor_transformers(tiny_vlm):
     program = """
 import sys
