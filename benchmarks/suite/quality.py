@@ -25,7 +25,7 @@ _CITIES = "Berlin Cairo Denver Dublin Lima Lisbon Madrid Nairobi Osaka Oslo Pert
 
 def perplexity(rounds: int) -> Section:
     ids, values = manual()[:NUM_TOKENS], {}
-    for flags in (FLOAT32, "", INT8, OPENVINO_INT8, INT4):
+    for flags in (FLOAT32, "", "--kv-cache-dtype int8", INT8, OPENVINO_INT8, INT4):
         with serve(SMOLLM, f"{flags} --pipeline-parallel-size 1 --log-level warning") as api:
             windows = [ids[start : start + WINDOW] for start in range(0, NUM_TOKENS, WINDOW)]
             reply = api.post("/v1/completions", prompt=windows, max_tokens=0, echo=True, logprobs=0)
