@@ -10,7 +10,6 @@ typedef __m256i Ints;
 INLINE Ints load_ints(const void *from) { return _mm256_loadu_si256(from); }
 INLINE Ints repeat_table(const void *table) { return _mm256_broadcastsi128_si256(_mm_loadu_si128(table)); }
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
-INLINE void store_halves(void *to, Floats x) { _mm_storeu_si128(to, _mm256_cvtps_ph(x, 0)); }
 INLINE Ints widen_bytes(const void *from) { return _mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 INLINE Ints join_halves(Ints low, Ints high) { return _mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa); }
 INLINE void store_ints(void *to, Ints x) { _mm256_storeu_si256(to, x); }

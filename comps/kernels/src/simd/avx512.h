@@ -10,7 +10,6 @@ typedef __m512i Ints;
 INLINE Ints load_ints(const void *from) { return _mm512_loadu_si512(from); }
 INLINE Ints repeat_table(const void *table) { return _mm512_broadcast_i32x4(_mm_loadu_si128(table)); }
 INLINE Floats load_halves(const void *from) { return _mm512_cvtph_ps(_mm256_loadu_si256(from)); }
-INLINE void store_halves(void *to, Floats x) { _mm256_storeu_si256(to, _mm512_cvtps_ph(x, 0)); }
 INLINE Ints widen_bytes(const void *from) { return _mm512_cvtepi8_epi16(_mm256_loadu_si256(from)); }
 INLINE Ints join_halves(Ints low, Ints high) { return (low & _mm512_set1_epi32(0xffff)) | _mm512_slli_epi32(high, 16); }
 INLINE void store_ints(void *to, Ints x) { _mm512_storeu_si512(to, x); }

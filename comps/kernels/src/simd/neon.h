@@ -45,7 +45,6 @@ INLINE Ints repeat_table(const void *table) { return load_ints(table); }
 INLINE Floats load_halves(const void *from) { return vcvt_f32_f16((float16x4_t)vld1_u16(from)); }
 INLINE void store(float *to, Floats x) { vst1q_f32(to, x); }
 INLINE void store_ints(void *to, Ints x) { vst1q_u8(to, (uint8x16_t)x); }
-INLINE void store_halves(void *to, Floats x) { vst1_u16(to, (uint16x4_t)vcvt_f16_f32(x)); }
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c) { return vfmaq_f32(c, a, b); }
 INLINE Floats maximum(Floats a, Floats b) { return vmaxq_f32(a, b); }
