@@ -10,7 +10,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from suite import growth, machine, quality, small_print, speculation, text, vision
 from suite.report import new_parser, publish
-from suite.two_billion import scheduling
+from suite.two_billion import scheduling, speed
 
 PARTS = {
     "machine": machine.run,
@@ -18,6 +18,8 @@ PARTS = {
     "speculation": speculation.run,
     "vision": vision.run,
     "growth": growth.run,
+    "2b-int8": speed.at_int8,
+    "2b-defaults": speed.with_no_flags,
     "2b-long-prompt": scheduling.long_prompt,
     "2b-pinned": scheduling.pinned_stages,
     "perplexity": quality.perplexity,

@@ -13,7 +13,7 @@ import httpx2
 import psutil
 from huggingface_hub import snapshot_download
 
-from support.environments import NO_TELEMETRY, Environment, made_once
+from support.environments import NO_TELEMETRY, Environment, made_once, ours
 from support.ir_export import intel, smollm2_int8
 from support.mesh import SMOLLM, Api, serve, wait_for
 from support.tools import install_tool
@@ -68,6 +68,19 @@ def genai() -> contextlib.AbstractContextManager[Callable[..., float]]:
 
 def transformers(model: str, env: dict[str, str]) -> contextlib.AbstractContextManager[Callable[..., float]]:
     return _worker([sys.executable, _WORKERS / "with_transformers.py", model], env)
+
+
+def llama_cpp_library(checkpoint: Path) -> contextlib.AbstractContextManager[Callable[..., float]]:
+    """At q8_0, in the process that asks it for steps."""
+
+    def make(folder: Path) -> None:
+        folder.mkdir()
+        writer = Environment("gguf", "gguf==0.19.0", *ours("ml-dtypes", "numpy", "safetensors"))
+        writer.run(_WORKERS / "write_gguf.py", checkpoint, folder / "q8_0.gguf")
+
+    folder = made_once(f"{checkpoint.name}-gguf", (checkpoint / "config.json").read_text(), make)
+    python = Environment("llama-cpp", _LLAMA_CPP).python
+    return _worker([python, _WORKERS / "with_llama_cpp.py", folder / "q8_0.gguf"], {})
 
 
 @contextlib.contextmanager

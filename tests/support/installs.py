@@ -1,4 +1,4 @@
-"""The ways to have vlmesh: this checkout, with or without the large runtimes, and a wheel built from it."""
+"""The ways to have vlmesh: this checkout, with or without the large runtimes, a wheel of it, and the release."""
 
 import importlib.metadata
 import os
@@ -14,8 +14,10 @@ from packaging.requirements import Requirement
 from vlmesh.common.runtimes import RUNTIMES
 
 from .engine import run
-from .environments import UV
+from .environments import UV, made_once
 from .paths import ROOT
+
+RELEASED = "5a8dfd6"
 
 
 @dataclass(frozen=True)
@@ -58,16 +60,34 @@ def light(folder):
     return Install(folder / "bin" / "python", site / "vlmesh")
 
 
-def wheel(folder):
+def wheel(folder, root=ROOT):
     """Built by way of a source archive, as for a release. It borrows the libraries of the tests' environment."""
     source, venv = folder / "source", folder / "venv"
-    shutil.copytree(ROOT / "comps", source / "comps", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
+    shutil.copytree(root / "comps", source / "comps", ignore=shutil.ignore_patterns("*.so", "__pycache__"))
     for name in ("pyproject.toml", "setup.py", "MANIFEST.in", "README.md", "LICENSE"):
-        shutil.copy(ROOT / name, source)
+        shutil.copy(root / name, source)
     run(*UV, "build", "--python", sys.executable, "--no-build-isolation", "--out-dir", folder, source)
     shutil.rmtree(source)
     run(*UV, "venv", "--python", sys.executable, venv)
     run(*UV, "pip", "install", "--python", venv, "--no-deps", "--compile-bytecode", *folder.glob("*.whl"))
     (site,) = venv.glob("lib/*/site-packages")
     (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))  # whose own .pth files are then not read
-    return Install(venv / "bin" / "python", site / "vlmesh")
+    return _installed(venv)
+
+
+def released():
+    """A wheel of the released commit, which needs this repository's history."""
+
+    def make(folder):
+        tree = folder / "tree"
+        tree.mkdir(parents=True)
+        run("git", "-C", ROOT, "archive", "--output", folder / "tree.tar", RELEASED)
+        shutil.unpack_archive(folder / "tree.tar", tree)
+        wheel(folder, tree)
+
+    return _installed(made_once("released", RELEASED, lambda folder: make(folder.resolve())) / "venv")
+
+
+def _installed(venv):
+    (package,) = venv.glob("lib/*/site-packages/vlmesh")
+    return Install(venv / "bin" / "python", package)
