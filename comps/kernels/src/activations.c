@@ -5,6 +5,7 @@
 
 #define ROWS_PER_TASK 4
 #define BATCH 16
+#define USUAL_LENGTH 146
 
 typedef struct {
     uint8_t *to;
@@ -43,7 +44,20 @@ void normalize(float *to, const float *from, int width, Norm norm, float epsilon
     for (int i = 0; i < width; i += LANES) store_some(to + i, normalized(from, i, width, norm, of_row), width - i);
 }
 
-static void store_bytes(RowBytes *to, const Floats x[GROUP_VECTORS], float gain, Arithmetic arithmetic) {
+// Sets the scale, and gives its inverse. With SHORT_SUMS, values that are a little too long for the usual weights give
+// up as much as a sixth of their range to fit. Those around an outlier, which are far too long, keep theirs.
+INLINE float choose_scale(RowBytes *to, const Floats x[GROUP_VECTORS], Arithmetic arithmetic) {
+    float peak = largest_magnitude(x) + 1e-18f, scale = peak * (1.0f / ACTIVATION_LIMIT);
+#if SHORT_SUMS
+    float length = span_length(x), fitting = length * (1.0f / USUAL_LENGTH);
+    if (arithmetic == SHORT_BYTES && fitting < 1.2f * scale) scale = fitting > scale ? fitting : scale;
+    to->length = rounded_length(length / scale);
+#endif
+    to->scale = scale;
+    return 1 / scale;
+}
+
+static void store_bytes(RowBytes *to, const Floats x[GROUP_VECTORS], float gain) {
     Ints sums = splat_int(0);
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 4) {
         Ints bytes = to_nearest_bytes((Floats[]){x[v] * gain, x[v + 1] * gain, x[v + 2] * gain, x[v + 3] * gain});
@@ -52,10 +66,10 @@ static void store_bytes(RowBytes *to, const Floats x[GROUP_VECTORS], float gain,
 #if SHORT_SUMS
         HalfWords offsets = -(HalfWords)dot_short(splat_int(0), splat_int(WEIGHT_ZERO * 0x01010101u), bytes);
         UNROLLED for (int i = 1; i < SPAN; i *= 2) offsets += (HalfWords)swap_lanes((Floats)offsets, i);
-        UNROLLED for (int i = 0; i < LANES; i += SPAN) to->offsets[(v * LANES / 4 + i) / SPAN] = ((Words)offsets)[i];
+        UNROLLED for (int i = 0; i < LANES; i += SPAN) to->span_offsets[(v * LANES / 4 + i) / SPAN] = ((Words)offsets)[i];
 #endif
     }
-    if (!SHORT_SUMS || arithmetic == NIBBLES) to->offsets[0] = -WEIGHT_ZERO * total_of_ints(sums);
+    to->offset = -WEIGHT_ZERO * total_of_ints(sums);
 }
 
 // The nearest bfloat16, or of two the even one, in the low half of each word.
@@ -68,12 +82,8 @@ static void store_groups(uint8_t *to, size_t stride, Floats groups[][GROUP_VECTO
         for (int i = 0; i < count; i++) memcpy(to + i * stride, groups[i], sizeof *groups);
     } else if (arithmetic <= BYTES) {
         for (int i = 0; i < count; i++) rotate(groups[i], groups[i]);
-        for (int i = 0; i < count; i++) {
-            float peak = largest_magnitude(groups[i]) + 1e-20f;
-            gains[i] = ACTIVATION_LIMIT / peak;
-            ((RowBytes *)(to + i * stride))->scale = peak * (1.0f / ACTIVATION_LIMIT);
-        }
-        for (int i = 0; i < count; i++) store_bytes((RowBytes *)(to + i * stride), groups[i], gains[i], arithmetic);
+        for (int i = 0; i < count; i++) gains[i] = choose_scale((RowBytes *)(to + i * stride), groups[i], arithmetic);
+        for (int i = 0; i < count; i++) store_bytes((RowBytes *)(to + i * stride), groups[i], gains[i]);
     } else {
         for (int i = 0; i < count; i++) gains[i] = ROW_LENGTH / (length_of(groups[i]) + 1e-18f);
         for (int i = 0; i < count; i++) {

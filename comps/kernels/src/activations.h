@@ -10,8 +10,11 @@
 typedef struct {
     int8_t values[GROUP];
     float scale;
-    // They take away what WEIGHT_ZERO adds to a product with the values: two of 16 bits for each span, or else one.
-    int32_t offsets[SHORT_SUMS ? GROUP / 4 / SPAN : 1];
+    int32_t offset;  // takes away what WEIGHT_ZERO adds to a product with these values
+#if SHORT_SUMS
+    int32_t span_offsets[GROUP / 4 / SPAN];  // the same for each short sum
+    int32_t length;                          // above their `span_length`
+#endif
 } RowBytes;
 
 typedef struct {

@@ -2,6 +2,7 @@
 #include "matrix.h"
 
 #include <math.h>
+#include <stdatomic.h>
 #include <string.h>
 
 #define ROWS_PER_TASK PANEL
@@ -83,38 +84,32 @@ static void pack_nibbles(uint32_t *word, size_t stride, const Floats x[GROUP_VEC
     memcpy(word + FACTOR_PLANE * stride, &factor, sizeof factor);
 }
 
-// The largest sum of the magnitudes that will share a short sum. `to_nearest_bytes` puts four lanes of each in a span.
-static float span_magnitudes(const Floats x[GROUP_VECTORS]) {
-    Floats most = splat(0);
-    for (int v = 0; v < GROUP_VECTORS; v += SPAN) {
-        Floats sums = splat(0);
-        for (int i = 0; i < SPAN; i++) sums += magnitude(x[v + i]);
-        most = maximum(most, sums + swap_lanes(sums, 1));
-    }
-    return largest(most);
+// Other threads may be packing other rows of the cell.
+static void raise_to(uint16_t *value, uint16_t least) {
+    _Atomic uint16_t *shared = (_Atomic uint16_t *)value;
+    for (uint16_t seen = *shared; seen < least && !atomic_compare_exchange_weak(shared, &seen, least);) {}
 }
 
 // The row's first word is at `word`. These three return its scale. Where integers would hide a weight that is not
 // finite, that is NaN.
-static float pack_rounded(uint32_t *word, const Packing *job, int row) {
+static float pack_rounded(uint32_t *word, uint16_t *lengths, const Packing *job, int row) {
     const Matrix *matrix = job->matrix;
     Floats x[GROUP_VECTORS];
-    float peak = 1e-30f, magnitudes = 1e-30f, poison = 0;
+    float peak = 1e-30f, poison = 0;
     for (int group = 0; group < num_groups(matrix); group++) {
         read_group(x, job, row, group);
         rotate(x, x);
         peak = fmaxf(peak, largest_magnitude(x));
-        if (SHORT_SUMS && matrix->bits == 8) magnitudes = fmaxf(magnitudes, span_magnitudes(x));
         poison += x[0][0] * 0;  // after the rotation it depends on the whole group
     }
-    float level = fminf(127, floorf(SPAN_MAGNITUDES * (peak / magnitudes)));  // what the peak is rounded to
     for (int group = 0; group < num_groups(matrix); group++, word += PANEL) {
         read_group(x, job, row, group);
         rotate(x, x);
-        for (int i = 0; i < GROUP_VECTORS; i++) x[i] *= level / peak;
+        for (int i = 0; i < GROUP_VECTORS; i++) x[i] *= 127 / peak;
+        if (arithmetic_of(matrix) == SHORT_BYTES) raise_to(lengths + group, rounded_length(span_length(x)));
         (matrix->bits == 8 ? pack_bytes : pack_nibbles)(word, plane_bytes(matrix) / sizeof *word, x);
     }
-    return peak / level + poison;
+    return peak / 127 + poison;
 }
 
 static float pack_halves(uint32_t *word, float *gain, int lane, const Packing *job, int row) {
@@ -155,7 +150,7 @@ static void pack_row(const Packing *job, int row) {
     uint32_t *word = (uint32_t *)cells_at(matrix, panel) + slot;
     float scale = matrix->bits == 32   ? pack_floats(word, job, row)
                   : matrix->bits == 16 ? pack_halves(word, head->gains + slot, slot % LANES, job, row)
-                                       : pack_rounded(word, job, row);
+                                       : pack_rounded(word, lengths_at(matrix, panel), job, row);
     head->scales[slot] = scale * job->scales[row];
     head->biases[slot] = job->biases[row] * job->scales[row];
 }
@@ -167,7 +162,8 @@ static void pack_rows(const void *argument, int index, int next, int thread) {
 }
 
 size_t matrix_bytes(const Matrix *matrix) {
-    return num_planes(matrix) * plane_bytes(matrix) + num_panels(matrix) * sizeof(PanelHead);
+    size_t size = (uint8_t *)lengths_at(matrix, num_panels(matrix)) - matrix->data;
+    return (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
 }
 
 void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,

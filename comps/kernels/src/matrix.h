@@ -1,7 +1,8 @@
 // Packed weights. Rows come in panels of PANEL, and a cell is one panel's part of one group of columns.
 //
-// A matrix is several planes, each with a part of every cell, and then a PanelHead for each panel. A cell's strips,
-// which have a word of 32 bits for each of the panel's rows, are dealt to the planes in turn. Strip i holds:
+// A matrix is several planes, each with a part of every cell, then a PanelHead for each panel, and `lengths_at`.
+// A cell's strips, which have a word of 32 bits for each of the panel's rows, are dealt to the planes in turn.
+// Strip i holds:
 //
 // - at 4 bits, eight columns as indices into LEVELS, the first four in the bytes' low halves. A last strip, in a plane
 //   of its own, has each row's factor;
@@ -21,13 +22,12 @@
 #define NUM_PLANES 16
 #define FACTOR_PLANE (GROUP / 8)
 
-// Sums of products wrap around where they outgrow their lane, so values are scaled until none can, rounding included.
-// At 16 bits a group has one sum, which by the Cauchy-Schwarz inequality is at most the product of these two lengths.
+// A sum of products wraps around where it outgrows its lane. By the Cauchy-Schwarz inequality it is at most the product
+// of its weights' and its activations' lengths. At 16 bits these are a group's, and are scaled to fit, rounding included.
 #define WEIGHTS_LENGTH 65536
 #define ROW_LENGTH 32700
-// With SHORT_SUMS, the eight weights that SPAN strips have in half a word share a sum of 16 bits.
-#define SPAN 4
-#define SPAN_MAGNITUDES (INT16_MAX / ACTIVATION_LIMIT - SPAN)
+// With SHORT_SUMS, the 16 bytes that SPAN strips have in half a word share a sum of 16 bits, where their lengths allow.
+#define SPAN 8
 
 // WEIGHT_ZERO plus and minus the levels that round a normal distribution with the least error.
 #define EIGHT_LEVELS(sign)                                                                                  \
@@ -42,6 +42,7 @@ typedef struct {
 
 typedef enum {
     NIBBLES,
+    SHORT_BYTES,  // the results of BYTES, from short sums in the cells where those fit
     BYTES,
     PAIRS,           // 16-bit weights and the rows are multiplied as int16
     BFLOAT16_PAIRS,  // or as bfloat16, where the CPU can
@@ -50,7 +51,8 @@ typedef enum {
 
 INLINE Arithmetic arithmetic_of(const Matrix *matrix) {
     if (matrix->bits == 16) return HAS_BFLOAT16 && matrix->format == BFLOAT16 ? BFLOAT16_PAIRS : PAIRS;
-    return matrix->bits == 4 ? NIBBLES : matrix->bits == 8 ? BYTES : FLOATS;
+    if (matrix->bits == 8) return SHORT_SUMS ? SHORT_BYTES : BYTES;
+    return matrix->bits == 4 ? NIBBLES : FLOATS;
 }
 
 INLINE int num_groups(const Matrix *matrix) { return divide_up(matrix->num_inputs, GROUP); }
@@ -74,6 +76,27 @@ INLINE uint8_t *cells_at(const Matrix *matrix, int panel) {
 INLINE PanelHead *head_at(const Matrix *matrix, int panel) {
     return (PanelHead *)(matrix->data + num_planes(matrix) * plane_bytes(matrix)) + panel;
 }
+
+// For each cell of a panel, the greatest `span_length` among its rows. Only SHORT_BYTES has these.
+INLINE uint16_t *lengths_at(const Matrix *matrix, int panel) {
+    int count = arithmetic_of(matrix) == SHORT_BYTES ? num_groups(matrix) : 0;
+    return (uint16_t *)head_at(matrix, num_panels(matrix)) + (size_t)panel * count;
+}
+
+// The greatest length among those values of a group that share a short sum, in the order of `to_nearest_bytes`.
+INLINE float span_length(const Floats x[GROUP_VECTORS]) {
+    Floats longest = splat(0);
+    UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 4) {
+        Floats squares = x[v] * x[v];
+        UNROLLED for (int i = 1; i < 4; i++) squares = multiply_add(x[v + i], x[v + i], squares);
+        squares += swap_lanes(squares, 1);
+        longest = maximum(longest, squares + swap_lanes(squares, 4));
+    }
+    return __builtin_sqrtf(largest(longest));
+}
+
+// A whole number that such a length stays below when its values are rounded, each by up to a half.
+INLINE int rounded_length(float length) { return length < 1000 ? (int)length + 3 : 1000; }
 
 INLINE float length_of(const Floats x[GROUP_VECTORS]) {
     Floats squares = x[0] * x[0];

@@ -93,10 +93,11 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
     memset(totals, 0, num_rows * sizeof *totals);
     for (size_t i = 0; next.matrix && i < sizeof(PanelHead); i += CACHE_LINE)
         prefetch((uint8_t *)head_at(next.matrix, next.index) + i);
+    if (next.matrix) prefetch(lengths_at(next.matrix, next.index));
     Tile tile = {.group_stride = num_rows * row_bytes, .gains = head_at(matrix, index)->gains, .scratch = scratch};
     Block coming = block_at((Panel){matrix, index}, 0);
     for (int group = 0, is_last = 0; !is_last; group += tile.block.num_groups) {
-        tile.block = coming;
+        tile.block = coming, tile.lengths = lengths_at(matrix, index) + group;
         is_last = group + tile.block.num_groups == num_groups(matrix);
         coming = is_last ? block_at(next, 0) : block_at((Panel){matrix, index}, group + tile.block.num_groups);
         tile.coming = coming;

@@ -89,6 +89,7 @@ def test_outliers_cost_16_bits_no_more_than_they_cost_bfloat16(instruction_set, 
 @every_format
 def test_a_rows_result_does_not_depend_on_its_batch(instruction_set, bits, dtype):
     rows, weights = normal(200, 1100), normal(40, 1100).astype(dtype)
+    rows[::7, ::200] *= 100  # these send their tiles the slower way, where there is one
     together = product(rows, weights, bits=bits)
     for count in range(1, 18):
         assert np.array_equal(product(rows[count : 2 * count], weights, bits=bits), together[count : 2 * count])
