@@ -94,7 +94,9 @@ bench: setup
 	$(BIN)/python benchmarks/compare.py $(ARGS)
 
 bench-mesh: setup
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint constraints.txt --group bench
 	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python benchmarks/host_cost.py
 	$(BIN)/python benchmarks/memory.py
 	$(BIN)/python benchmarks/failover.py
 

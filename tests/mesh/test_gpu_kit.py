@@ -20,7 +20,7 @@ CASES = ["1 client", "64 clients", "64 clients, top_p only", "prompts"]
 def bare_python():
     def make(folder):
         conda_install(folder, "python=3.12")
-        run(*UV, "pip", "install", "--python", folder / "bin" / "python", "--compile-bytecode", *BARE)
+        run(*UV, "pip", "install", "--python", folder / "bin" / "python", *BARE)
 
     return made_once("bare-gpu-machine", BARE, make) / "bin" / "python"
 

@@ -21,8 +21,8 @@ class GenerateCall:
         self._watcher: asyncio.Task[None] | None = None
         request.feed.incarnation, request.feed.tag = upstream.member.incarnation, next(_TAGS)
         self._inboxes = upstream.inboxes
-        # Before the call starts, since tokens can overtake its first response. It holds one sequence's at most.
-        self._inbox = self._inboxes[request.feed.tag] = asyncio.Queue()
+        # Before the call starts, since tokens can overtake its first response.
+        self._inbox = self._inboxes.open(request.feed.tag)
         self._call = scheduler.Generate(request, metadata=channels.credentials())
 
     async def wait_until_queued(self) -> None:
@@ -42,7 +42,7 @@ class GenerateCall:
 
     def close(self) -> None:
         """Frees all that the sequence holds, here and in the mesh."""
-        self._inboxes.pop(self._request.feed.tag, None)
+        self._inboxes.close(self._request.feed.tag)
         if self._watcher:
             self._watcher.cancel()
         self._call.cancel()

@@ -16,8 +16,8 @@ from ...common.roles import role_name
 from ...common.rpc import channels
 from ...v1 import membership_pb2 as pb
 from ...v1 import membership_pb2_grpc, scheduler_pb2_grpc, tokenizer_pb2, tokenizer_pb2_grpc, vision_encoder_pb2_grpc
-from ...v1.scheduler_pb2 import GenerateResponse
 from ..errors import ApiError
+from .inboxes import Inboxes
 
 CALL_TIMEOUT_S = 60.0
 DESCRIBE_TIMEOUT_S = 5.0
@@ -79,9 +79,7 @@ class Upstream:
     def __init__(self, scheduler: str, member: pb.Member) -> None:
         self.client = MeshClient(scheduler, member, self._on_directive, self._on_disconnect)
         self.member = member
-        self.inboxes: dict[int, asyncio.Queue[GenerateResponse | ApiError]] = {}
-        """By tag. The scheduler's feed brings the responses for all of them together, a step at a time."""
-
+        self.inboxes = Inboxes()
         self._mesh: pb.Mesh | None = None
         self._is_current = False
         self._was_ready = False
@@ -201,9 +199,7 @@ class Upstream:
         return self._channels[address]
 
     def _on_directive(self, directive: pb.Directive) -> None:
-        for response in directive.feed.responses:
-            if inbox := self.inboxes.get(response.tag):  # a call that was given up has none
-                inbox.put_nowait(response)
+        self.inboxes.feed(directive.feed.responses)
         if not directive.HasField("mesh"):
             return
         # Only a running pipeline knows these two.
@@ -222,5 +218,4 @@ class Upstream:
 
     def _on_disconnect(self) -> None:
         self._is_current = False
-        for inbox in self.inboxes.values():
-            inbox.put_nowait(OutageError("the scheduler was lost"))
+        self.inboxes.fail(lambda: OutageError("the scheduler was lost"))

@@ -61,6 +61,7 @@ class Pipeline:
         self.is_connected = False
         self._link = StageLink(plan.stages[0].status.address, plan.settings.failure_timeout, on_failure)
         self._callers: dict[Sequence, _Caller] = {}
+        self._undelivered: list[Output] = []
         self._sent_at: deque[float] = deque(maxlen=self.batcher.limits.steps_in_flight)
         self._connecting = asyncio.create_task(self._connect(on_connect))
 
@@ -76,11 +77,13 @@ class Pipeline:
         return outbox
 
     def cancel(self, sequence: Sequence) -> None:
+        self._deliver()
         if self._callers.pop(sequence, None) is not None:
             self.batcher.cancel(sequence)
             self._advance([])
 
     def on_result(self, result: stage_pb2.StepResult) -> None:
+        self._deliver()
         if in_flight := len(self.batcher.in_flight):
             seconds = time.perf_counter() - self._sent_at[-in_flight]
             tokens, chunks = list(result.token_ids), to_chunk_results(result)
@@ -100,6 +103,7 @@ class Pipeline:
 
     def close(self, reason: str, planned: bool) -> None:
         """Gateways hold each sequence's tokens and submit it again, to this scheduler or to the next."""
+        self._deliver()
         self._link.close()
         suspects = set() if planned else self.batcher.in_pipeline()
         for sequence, caller in self._callers.items():
@@ -111,7 +115,6 @@ class Pipeline:
         self.plan.stages[0].send(pb.Directive(release=pb.Release(epoch=self.plan.epoch, key=key)))
 
     def _advance(self, outputs: list[Output]) -> None:
-        # The next step leaves first, so that the stages work while tokens travel to their users.
         for order in self.batcher.schedule():
             if isinstance(order, Step):
                 self._sent_at.append(time.perf_counter())
@@ -120,9 +123,13 @@ class Pipeline:
                 self.plan.stages[0].send(pb.Directive(prefetch=to_prefetch(self.plan.epoch, order)))
             else:
                 self._release(order.key)
-        self._deliver(outputs)
+        if outputs:  # after the link's task has sent the next step, so that the stages work while tokens travel
+            self._undelivered += outputs
+            asyncio.get_running_loop().call_soon(self._deliver)
 
-    def _deliver(self, outputs: list[Output]) -> None:
+    def _deliver(self) -> None:
+        """Call it before a sequence gets more tokens or loses its caller."""
+        outputs, self._undelivered = self._undelivered, []
         feeds: defaultdict[Peer, pb.Directive] = defaultdict(pb.Directive)
         for output in outputs:
             sequence, finish_reason = output.sequence, output.finish_reason

@@ -34,14 +34,17 @@ class _ChoicesWriter(Writer):
     async def stream(self, events: Events) -> AsyncIterator[bytes]:
         include_usage = self._body.stream_options.include_usage
         envelope = self._envelope | ({"usage": None} if include_usage else {})
+        before, _, after = _event(envelope | {"choices": [None]}).rpartition(
+            b"null"
+        )  # written once, not for each token
         for choice in self._openings():
-            yield _event(envelope | {"choices": [choice]})
+            yield before + pydantic_core.to_json(choice) + after
         async for event in events:
             if isinstance(event, Usage):
                 if include_usage:
                     yield _event(envelope | {"choices": [], "usage": _usage(event)})
             elif event.text or event.finish_reason or event.logprobs or event.calls or self._body.return_token_ids:
-                yield _event(envelope | {"choices": [self._choice(event)]})
+                yield before + pydantic_core.to_json(self._choice(event)) + after
         yield _DONE
 
     def failure(self, error: ApiError) -> bytes:
