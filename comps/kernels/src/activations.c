@@ -5,7 +5,7 @@
 
 #define ROWS_PER_TASK 4
 #define BATCH 16
-#define USUAL_LENGTH 146
+#define USUAL_LENGTH 146  // fits a `span_length` of 219, which weights of a normal distribution seldom exceed
 
 typedef struct {
     uint8_t *to;
@@ -66,7 +66,8 @@ static void store_bytes(RowBytes *to, const Floats x[GROUP_VECTORS], float gain)
 #if SHORT_SUMS
         HalfWords offsets = -(HalfWords)dot_short(splat_int(0), splat_int(WEIGHT_ZERO * 0x01010101u), bytes);
         UNROLLED for (int i = 1; i < SPAN; i *= 2) offsets += (HalfWords)swap_lanes((Floats)offsets, i);
-        UNROLLED for (int i = 0; i < LANES; i += SPAN) to->span_offsets[(v * LANES / 4 + i) / SPAN] = ((Words)offsets)[i];
+        UNROLLED for (int i = 0; i < LANES; i += SPAN)
+            to->span_offsets[(v * LANES / 4 + i) / SPAN] = ((Words)offsets)[i];
 #endif
     }
     to->offset = -WEIGHT_ZERO * total_of_ints(sums);
@@ -104,7 +105,8 @@ void prepare_group(void *to, const Matrix *matrix, int group, const float *from,
     for (int row = 0; row < num_rows; row += BATCH) {
         Floats groups[BATCH][GROUP_VECTORS];
         int count = smaller(num_rows - row, BATCH);
-        for (int i = 0; i < count; i++) load_group(groups[i], from + (row + i) * GROUP, matrix->num_inputs - group * GROUP);
+        for (int i = 0; i < count; i++)
+            load_group(groups[i], from + (row + i) * GROUP, matrix->num_inputs - group * GROUP);
         store_groups((uint8_t *)to + (group * num_rows + row) * size, size, groups, count, arithmetic_of(matrix));
     }
 }
@@ -145,7 +147,8 @@ size_t prepared_row_bytes(const Matrix *matrix) {
     return num_groups(matrix) * prepared_group_bytes(arithmetic_of(matrix));
 }
 
-void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, int num_rows, Norm norm, float epsilon) {
+void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, int num_rows, Norm norm,
+                  float epsilon) {
     Preparing job = {to, matrix, from, num_rows, norm, epsilon};
     pool_run(pool, prepare_some_rows, &job, divide_up(num_rows, ROWS_PER_TASK));
 }

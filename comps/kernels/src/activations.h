@@ -3,7 +3,7 @@
 
 #include "matrix.h"
 
-// The most rows that go through a matrix together: enough to hide the reading of weights, few enough to stay in a cache.
+// The most rows that go through a matrix together: enough to hide the reading of weights, few enough to stay cached.
 #define MAX_ROWS 192
 
 // One group of one row is one of these two, or for FLOATS its plain values.
@@ -33,4 +33,5 @@ void normalize(float *to, const float *from, int width, Norm norm, float epsilon
 void prepare_group(void *to, const Matrix *matrix, int group, const float *from, int num_rows);
 
 // Prepares [num_rows][num_inputs] values. A norm that has weights is applied first.
-void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, int num_rows, Norm norm, float epsilon);
+void prepare_rows(Pool *pool, void *to, const Matrix *matrix, const float *from, int num_rows, Norm norm,
+                  float epsilon);

@@ -110,8 +110,8 @@ INLINE void add_short_cell(Ints sums[][2], const uint8_t *cell, size_t plane_byt
 }
 #endif
 
-INLINE void add_cell(Ints sums[][2], const uint8_t *cell, size_t plane_bytes, const uint8_t *rows, const Floats gains[2],
-                     Ints *turned, int height, Arithmetic arithmetic, Source source) {
+INLINE void add_cell(Ints sums[][2], const uint8_t *cell, size_t plane_bytes, const uint8_t *rows,
+                     const Floats gains[2], Ints *turned, int height, Arithmetic arithmetic, Source source) {
     const size_t step = (arithmetic == NIBBLES ? WORDS_PER_TURN / 2 : WORDS_PER_TURN) * plane_bytes;
     UNROLLED for (int r = 0; r < height; r++)
         sums[r][0] = sums[r][1] = splat_int(arithmetic <= BYTES ? ((const RowBytes *)rows)[r].offset : 0);
@@ -141,7 +141,8 @@ INLINE void add_to_totals(Floats totals[][2], Ints sums[][2], const uint8_t *row
 static void multiply_any_tile(Floats totals[][2], const Tile *tile, int height, Arithmetic arithmetic, Source source);
 
 INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arithmetic arithmetic, Source source) {
-    const int part_bytes = part_strips(arithmetic) * STRIP_BYTES, rows_bytes = height * prepared_group_bytes(arithmetic);
+    const int part_bytes = part_strips(arithmetic) * STRIP_BYTES;
+    const int rows_bytes = height * prepared_group_bytes(arithmetic);
     const size_t plane_bytes = tile->block.plane_bytes;
     const Floats gains[2] = {load(tile->gains), load(tile->gains + LANES)};
     const uint8_t *rows = tile->rows, *cell = tile->block.cells;
@@ -155,7 +156,8 @@ INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arit
         const uint8_t *factors = cell + FACTOR_PLANE * plane_bytes;
         if (arithmetic == NIBBLES) prefetch_near(factors + AHEAD);
         Ints sums[TILE_ROWS][2], *turned = tile->scratch + group * NUM_PLANES * part_bytes / sizeof(Ints);
-        if (arithmetic != SHORT_BYTES) add_cell(sums, cell, plane_bytes, rows, gains, turned, height, arithmetic, source);
+        if (arithmetic != SHORT_BYTES)
+            add_cell(sums, cell, plane_bytes, rows, gains, turned, height, arithmetic, source);
 #if SHORT_SUMS
         else if (short_sums_fit((const RowBytes *)rows, height, tile->lengths[group]))
             add_short_cell(sums, cell, plane_bytes, (const RowBytes *)rows, tile->scratch, height);

@@ -123,9 +123,9 @@ static float pack_halves(uint32_t *word, float *gain, int lane, const Packing *j
         read_group(x, job, row, group);
         extent = fmaxf(extent, fmaxf(length_of(x), largest_magnitude(x) * (WEIGHTS_LENGTH / 32768)));
         poison += length_of(x) * 0;
-        for (unsigned column = 0, count = smaller(matrix->num_inputs - group * GROUP, GROUP); column < count; column++) {
-            unsigned strip = column / (2 * LANES) * LANES + column % LANES;
-            to[strip % NUM_PLANES * plane + strip / NUM_PLANES * 2 * PANEL + column / LANES % 2 * second] = from[column];
+        for (unsigned i = 0, count = smaller(matrix->num_inputs - group * GROUP, GROUP); i < count; i++) {
+            unsigned strip = i / (2 * LANES) * LANES + i % LANES;
+            to[strip % NUM_PLANES * plane + strip / NUM_PLANES * 2 * PANEL + i / LANES % 2 * second] = from[i];
         }
     }
     int exponent;

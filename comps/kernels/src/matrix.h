@@ -23,7 +23,7 @@
 #define FACTOR_PLANE (GROUP / 8)
 
 // A sum of products wraps around where it outgrows its lane. By the Cauchy-Schwarz inequality it is at most the product
-// of its weights' and its activations' lengths. At 16 bits these are a group's, and are scaled to fit, rounding included.
+// of its weights' and its activations' lengths. At 16 bits a group's are scaled to fit, rounding included.
 #define WEIGHTS_LENGTH 65536
 #define ROW_LENGTH 32700
 // With SHORT_SUMS, the 16 bytes that SPAN strips have in half a word share a sum of 16 bits, where their lengths allow.

@@ -41,8 +41,8 @@ INLINE void store_tile(float *to, size_t stride, int count, Floats totals[][2], 
                        int gated, Epilogue epilogue) {
     for (int r = 0; r < height; r++, to += stride) {
         Floats x[2];
-        UNROLLED for (int half = 0; half < 2; half++)
-            x[half] = multiply_add(totals[r][half], load(head->scales + half * LANES), load(head->biases + half * LANES));
+        UNROLLED for (int i = 0; i < 2; i++)
+            x[i] = multiply_add(totals[r][i], load(head->scales + i * LANES), load(head->biases + i * LANES));
         if (gated) {
             store_some(to, activate(x[0], epilogue) * x[1], count);
             continue;

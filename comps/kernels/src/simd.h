@@ -5,8 +5,9 @@
 //
 // `dot` adds to each lane four products of bytes. A byte of `weights` is WEIGHT_ZERO plus a signed value, and is
 // multiplied as it stands. Those of `activations` are signed, and stay within ACTIVATION_LIMIT.
-// `dot_pairs` adds to each lane two products of signed 16-bit integers, and may wrap. `widen_bytes` loads bytes as such.
-// With SHORT_SUMS, `dot_short` is a quicker `dot`: each half of a lane sums two of the products in 16 bits, and may wrap.
+// `dot_pairs` adds to each lane two products of signed 16-bit integers, and may wrap.
+// `widen_bytes` loads bytes as such.
+// With SHORT_SUMS, `dot_short` is a quicker `dot`: each half of a lane sums two products in 16 bits, and may wrap.
 // `add_halves` ends such a sum. With HAS_BFLOAT16, `dot_bfloat16` is `dot_pairs` for that format.
 // `join_halves` makes each lane of the low 16 bits of two.
 // `swap_lanes` gives lane i the lane i ^ distance.
