@@ -41,7 +41,7 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer, membership_pb2_grpc
         pipeline = coordinator.pipeline
         if pipeline is None:
             await context.abort(grpc.StatusCode.UNAVAILABLE, coordinator.unavailable())
-        if len(pipeline.batcher.waiting) >= self._max_queue_length and not request.resumed:
+        if pipeline.batcher.num_waiting >= self._max_queue_length and not request.resumed:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{self._max_queue_length} sequences are waiting")
         async with channels.refusing_bad_input(context):
             step_version, max_cross_rows = pipeline.plan.step_version, pipeline.plan.workload.max_cross_rows

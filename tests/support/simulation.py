@@ -296,6 +296,7 @@ class Simulation:
 
     def check(self):
         assert not self.open, "a sequence never ended"
+        assert self.batcher.num_running == self.batcher.num_waiting == 0
         assert self.batcher.pool.num_free == self.limits.num_blocks
         assert not self.held
         assert not len(self.batcher.image_cache)

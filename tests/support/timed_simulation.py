@@ -44,7 +44,7 @@ class TimedSimulation:
         usual |= {"parallel_steps": lanes}
         self.batcher = Batcher(Limits(**usual | limits), 1, Counters())
         self.now, self.num_rows = 0.0, 0
-        self.slowdown = 1.0
+        self.vocab_size, self.slowdown = 50_000, 1.0
         self.freeze = 0.0
         """Added to the next step."""
 
@@ -53,7 +53,7 @@ class TimedSimulation:
         self._returns, self._ids = [], itertools.count(1)
 
     def prompt(self, length):
-        return self.rng.choices(range(1, 50_000), k=length)
+        return self.rng.choices(range(self.vocab_size), k=length)
 
     def add(self, prompt, max_tokens=1, **options):
         tokens = self.prompt(prompt) if isinstance(prompt, int) else list(prompt)

@@ -70,6 +70,15 @@ class Batcher:
         self.last_step = 0
         self._ended_ids: list[int] = []
 
+    @property
+    def num_running(self) -> int:
+        """Followers count, since they have their places."""
+        return len(self.running) + len(self._followers)
+
+    @property
+    def num_waiting(self) -> int:
+        return len(self.waiting) - len(self._followers)
+
     def add(self, sequence: Sequence) -> None:
         """The sequence must fit the pool at its full length, less its last token, which is never computed.
 

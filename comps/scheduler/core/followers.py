@@ -25,6 +25,9 @@ class Followers:
         self._pool = pool
         self._leads: dict[Sequence, _Lead] = {}
 
+    def __len__(self) -> int:
+        return len(self._leads)
+
     def must_wait(self, sequence: Sequence, running: Iterable[Sequence]) -> bool:
         lead = self._leads.pop(sequence, None)
         if lead is None or not lead.goes_on:

@@ -12,6 +12,7 @@ _LEAST_DECODING_STEPS = 2.5  # whatever the bounds: with fewer, prompts would cr
 _UNHURRIED = 4  # times as long, when nothing streams
 
 _GAIN = 0.5  # the part of an error that one step corrects
+_ATTENTION_DOUBT = 4  # its cost is the least known, so it takes this much more of the blame
 _MOST_SURPRISE = 2.0  # a step counts as at most this much slower than foreseen, since a stage may have been held up
 
 
@@ -112,10 +113,10 @@ class StepTimes:
         error = _GAIN * math.log(min(seconds / foreseen, _MOST_SURPRISE))
         fixed, streams = self._fixed / foreseen, self._stream_row * work.stream_rows / foreseen
         prompts, attention = 1 - fixed - streams, self._prompt_row * self._attention * work.pairs / foreseen
-        error /= fixed**2 + streams**2 + prompts**2 + attention**2
+        error /= fixed**2 + streams**2 + prompts**2 + _ATTENTION_DOUBT * attention**2
         if work.prompt_rows:
             self._prompt_row *= math.exp(error * prompts)
-            self._attention *= math.exp(error * attention)
+            self._attention *= math.exp(error * _ATTENTION_DOUBT * attention)
             self._scale_decoding(min(seconds / self._decoding_seconds(work.stream_rows), 1))
         else:
             self._fixed *= math.exp(error * fixed)

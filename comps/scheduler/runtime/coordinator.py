@@ -138,7 +138,7 @@ class Coordinator:
         load = pb.Load(**dataclasses.asdict(self._counters))
         if pipeline := self.pipeline:
             batcher, pool = pipeline.batcher, pipeline.batcher.pool
-            load.num_running, load.num_waiting = len(batcher.running), len(batcher.waiting)
+            load.num_running, load.num_waiting = batcher.num_running, batcher.num_waiting
             load.num_blocks, load.num_used_blocks = pool.num_blocks, pool.num_blocks - pool.num_free
             load.num_pinned_images = len(batcher.image_cache)
         return load

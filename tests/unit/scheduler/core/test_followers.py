@@ -70,6 +70,7 @@ def test_others_pass_followers_but_leave_them_their_places():
     leader, *followers = (mesh.add(prompt, 9) for _ in range(3))
     passing, behind = mesh.add(5, 10**6), mesh.add(5, 10**6)
     assert mesh.batcher.running == [leader, passing]
+    assert (mesh.batcher.num_running, mesh.batcher.num_waiting) == (4, 1)
     mesh.run_until(lambda: leader.num_output_tokens)
     assert mesh.batcher.running == [leader, passing, *followers]
     assert list(mesh.batcher.waiting) == [behind]

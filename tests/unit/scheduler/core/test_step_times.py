@@ -7,7 +7,7 @@ import statistics
 import pytest
 
 from support.timed_simulation import CPU_2B, CPU_8B, GPU_2B, GPU_26B, TimedSimulation
-from vlmesh.scheduler.core.step_times import FIRST_ROWS
+from vlmesh.scheduler.core.step_times import FIRST_ROWS, StepTimes, Work
 
 PIPELINES = pytest.mark.parametrize(("lanes", "steps_in_flight"), [(1, 1), (2, 2), (4, 4), (1, 4), (2, 3)])
 
@@ -83,7 +83,7 @@ def test_equal_prompts_are_read_in_turn():
 
 
 def test_a_prompt_deep_in_a_cached_context_gets_fewer_rows():
-    mesh = TimedSimulation(dataclasses.replace(CPU_2B, doubling_context=5000))
+    mesh = TimedSimulation(dataclasses.replace(CPU_2B, doubling_context=3000))
     context = mesh.prompt(12_000)
     mesh.finish(mesh.add(context))
     stream = mesh.stream()
@@ -123,6 +123,37 @@ def test_a_first_step_that_compiles_kernels_is_soon_forgotten():
         return mesh.finish(mesh.add(30_000)), max(mesh.gaps(stream))
 
     assert seconds(20) == pytest.approx(seconds(0), rel=0.3)
+
+
+def test_a_slow_first_step_is_forgotten_although_no_step_only_decodes():
+    mesh = TimedSimulation(GPU_26B)
+    mesh.freeze = 20
+    long, stream = mesh.add(60_000), mesh.add(5, 10**6)
+    mesh.finish(long)
+    assert max(mesh.gaps(stream)) < 0.35
+
+
+def test_a_step_behind_a_heavier_one_teaches_nothing():
+    times = StepTimes(None, 8192, parallel_steps=2)
+    times.sent(Work(prompt_rows=32))
+    times.sent(Work(stream_rows=1))
+    times.returned(0.2, is_typical=True)
+    times.sent(Work(stream_rows=1))
+    before = times.allowance(1024, 1, hurried=False)
+    times.returned(0.2, is_typical=True)
+    assert times.allowance(1024, 1, hurried=False) == before
+
+
+def test_guesses_take_no_time_that_a_prompt_wants():
+    mesh = TimedSimulation(CPU_2B, num_guesses=4, prefix_caching=False)
+    mesh.vocab_size = 1
+    streams = [mesh.stream() for _ in range(6)]
+    guessed, long = mesh.batcher.counters.guessed_tokens, mesh.add(1000)
+    assert guessed > 100
+    mesh.run_until(lambda: long.num_computed)
+    since = mesh.now
+    mesh.finish(long)
+    assert max(mesh.gaps(streams[0], since)) < 1
 
 
 def test_steps_shrink_while_a_stage_is_starved_and_grow_again():
