@@ -52,7 +52,6 @@ typedef union {
 #undef _mm512_cvtepi32_ps
 #undef _mm512_cvtps_epi32
 #undef _mm512_cvtph_ps
-#undef _mm512_cvtps_ph
 #undef _mm512_permute_ps
 #undef _mm512_shuffle_f32x4
 #undef _mm512_reduce_add_epi32
@@ -62,8 +61,6 @@ typedef union {
 #define _mm512_cvtps_epi32(x) INTS(_mm256_cvtps_epi32(FLOAT_HALF(x, 0)), _mm256_cvtps_epi32(FLOAT_HALF(x, 1)))
 #define _mm512_cvtph_ps(x) \
     FLOATS(_mm256_cvtph_ps(_mm256_extracti128_si256(x, 0)), _mm256_cvtph_ps(_mm256_extracti128_si256(x, 1)))
-#define _mm512_cvtps_ph(x, mode) \
-    _mm256_setr_m128i(_mm256_cvtps_ph(FLOAT_HALF(x, 0), mode), _mm256_cvtps_ph(FLOAT_HALF(x, 1), mode))
 #define _mm512_permute_ps(x, order) \
     FLOATS(_mm256_permute_ps(FLOAT_HALF(x, 0), order), _mm256_permute_ps(FLOAT_HALF(x, 1), order))
 #define _mm512_shuffle_f32x4(a, b, o) \
