@@ -39,9 +39,9 @@ class Kernels:
     """The library, a pool of threads, and the memory of the matrices placed with it. One thread at a time may call."""
 
     def __init__(self, num_threads: int) -> None:
-        if reason := unavailable():
-            raise VlmeshError(reason)
-        self.library = _load(instruction_set())
+        if not (name := instruction_set()):
+            raise VlmeshError(unavailable())
+        self.library = _load(name)
         self.pool = self.library.pool_new(max(num_threads, 1))
         if not self.pool:
             raise VlmeshError(f"{num_threads} threads cannot be started")

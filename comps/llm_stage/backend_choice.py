@@ -55,15 +55,15 @@ def able_backends(needs: Iterable[Need], asked: str | None = None) -> list[Backe
 
 
 def choose_backend(asked: str | None, wanted: Wanted, num_ranks: int, spec: DecoderSpec) -> tuple[BackendInfo, str]:
-    """The choice, and a note if another had to give way: one that was asked for, or that is not available here."""
+    """The choice, and a note if another had to give way: the one that was asked for, or the usual one."""
     used = features_of(spec)
     needs = [_need_of(feature) for feature in sorted(used)]
     needs += needs_of_flags(wanted.quantization, wanted.kv_cache, num_ranks, "cuda" if wanted.gpus else "cpu")
     if wanted.dtype == "float32":
         needs.append(Need("--dtype float32", lambda info: info.exact))
-    note = ""
-    if asked and (lacking := used - BACKENDS[asked].features):
-        asked, note = None, f"{asked} has no {min(lacking)}"
+    note, first = "", asked or next(iter(BACKENDS))
+    if lacking := used - BACKENDS[first].features:
+        asked, note = None, "" if wanted.gpus else f"{first} has no {min(lacking)}"
     try:
         able = able_backends(needs, asked)
     except ValueError as error:

@@ -95,9 +95,9 @@ def test_no_value_is_overwritten_while_it_is_needed():
 
     def build(ops, x):
         kept, other = ops.linear(x, narrow), ops.linear(x, wide)
-        other = ops.linear(kept, back, add_to=ops.linear(other, qkv))
+        other = ops.linear(other, qkv, add_to=ops.linear(kept, back))
         attended = ops.attend(ops.linear(other, qkv), Layer.of(TILE, 0).heads)
-        return ops.linear(ops.linear(kept, back, add_to=ops.linear(attended, out)), last)
+        return ops.linear(ops.linear(kept, back, add_to=ops.linear(attended, out, add_to=other)), last)
 
     assert worst_error(record(weights, 40, build), weights, build, rows(NUM_ROWS, 40)) < 1e-3
 

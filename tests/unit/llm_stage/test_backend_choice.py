@@ -113,6 +113,7 @@ def test_a_stage_says_why_the_usual_back_end_gave_way(machine, tiny_text):
     crossed = dataclasses.replace(model, decoder=dataclasses.replace(model.decoder, cross_layers=(1,)))
     chosen = set_up(StageSettings(backend="openvino"), (), crossed)
     assert (chosen.backend, chosen.note) == ("torch", "openvino has no cross-attention")
+    assert set_up(StageSettings(), (), crossed).note == "native has no cross-attention"
 
 
 def test_what_a_back_end_declares_decides(tiny_text, monkeypatch):
