@@ -76,14 +76,15 @@ def wheel(folder, root=ROOT):
 
 
 def released():
-    """A wheel of the released commit, which needs this repository's history."""
+    """A wheel of the released commit, which needs this repository's history, and httpx beside today's libraries."""
 
     def make(folder):
         tree = folder / "tree"
         tree.mkdir(parents=True)
         run("git", "-C", ROOT, "archive", "--output", folder / "tree.tar", RELEASED)
         shutil.unpack_archive(folder / "tree.tar", tree)
-        wheel(folder, tree)
+        python = wheel(folder, tree).python
+        run(*UV, "pip", "install", "--python", python, "--constraint", tree / "constraints.txt", "httpx")
 
     return _installed(made_once("released", RELEASED, lambda folder: make(folder.resolve())) / "venv")
 
