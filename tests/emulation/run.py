@@ -21,42 +21,49 @@ TESTS = ["tests/unit/kernels", "--ignore=tests/unit/kernels/test_builds.py"]
 TESTS_WITH_TORCH = ["tests/unit/llm_stage/backends/test_native.py"]
 
 
-def build(name: str, folder: str) -> None:
+def compile_command(name: str, library: Path) -> list[str | Path]:
     if name in NEON:
-        compiler = ["aarch64-linux-gnu-gcc", *SETUP["FLAGS"], *NEON[name]]
+        compiler = ["aarch64-linux-gnu-gcc", *NEON[name]]
     else:
         extensions = [flag.replace("-m", "-DEMULATED_", 1) for flag in AVX512[name]]
-        compiler = ["gcc", *SETUP["FLAGS"], *SETUP["AVX2"], *extensions, "-include", HERE / "avx512.h", "-Wno-psabi"]
+        compiler = ["gcc", *SETUP["AVX2"], *extensions, "-include", HERE / "avx512.h", "-Wno-psabi"]
     options = ["-shared", "-fPIC", "-pthread", f"-DSOURCE_CHECKSUM={SETUP['checksum']()}", "-Wl,--no-undefined"]
-    subprocess.run([*compiler, *options, *SETUP["SOURCES"].glob("*.c"), "-lm", "-o", f"{folder}/{name}.so"], check=True)
+    return [*compiler, *SETUP["FLAGS"], *options, *SETUP["SOURCES"].glob("*.c"), "-lm", "-o", library]
 
 
-def passes(names: list[str], pytest: list[str | Path]) -> bool:
+def pytest_command(name: str, arguments: list[str]) -> list[str | Path]:
+    if name in NEON:  # its Python lacks torch, which tests/conftest.py needs too
+        pytest, tests = [ARM_PYTHON, "-m", "pytest", "--noconftest"], TESTS
+    else:
+        pytest, tests = [sys.executable, "-m", "pytest"], TESTS + TESTS_WITH_TORCH
+    names_tests = any(argument.startswith("tests/") for argument in arguments)
+    return [*pytest, "-q", "-p", "emulated_build", *([] if names_tests else tests), *arguments]
+
+
+def passes(name: str, arguments: list[str]) -> bool:
     with tempfile.TemporaryDirectory() as folder:
-        with ThreadPoolExecutor(os.cpu_count()) as threads:
-            list(threads.map(lambda name: build(name, folder), names))
+        library = Path(folder, f"{name}.so")
         Path(folder, "vlmesh").symlink_to(ROOT / "comps")
-        environment = os.environ | {"EMULATED_BUILDS": folder, "PYTHONPATH": f"{folder}:{HERE}"}
-        return subprocess.run([*pytest, "-q", "-p", "emulated_builds"], env=environment).returncode == 0
+        variables = os.environ | {"EMULATED_BUILD": str(library), "PYTHONPATH": f"{folder}:{HERE}"}
+        for command in compile_command(name, library), pytest_command(name, arguments):
+            done = subprocess.run(command, env=variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+            if done.returncode:
+                break
+    print(f"{name}:\n{done.stdout}", flush=True)
+    return not done.returncode
 
 
 def main() -> None:
     os.chdir(ROOT)
+    known = [*NEON, *AVX512]  # the slowest first
     split = sys.argv.index("--") if "--" in sys.argv else len(sys.argv)
-    names, arguments = sys.argv[1:split] or [*AVX512, *NEON], sys.argv[split + 1 :]
-    if unknown := set(names) - {*AVX512, *NEON}:
-        sys.exit(f"{', '.join(unknown)} cannot be emulated; there are {', '.join([*AVX512, *NEON])}")
-    names_tests = any(argument.startswith("tests/") for argument in arguments)
-    results = []
-    if wide := [name for name in names if name in AVX512]:
-        subprocess.run([HERE / "ensure.sh", "simde"], check=True)
-        tests = [] if names_tests else TESTS + TESTS_WITH_TORCH
-        results.append(passes(wide, [sys.executable, "-m", "pytest", *tests, *arguments]))
-    if arm := [name for name in names if name in NEON]:
-        subprocess.run([HERE / "ensure.sh", "arm"], check=True)
-        tests = [] if names_tests else TESTS
-        # tests/conftest.py needs torch, which this Python lacks.
-        results.append(passes(arm, [ARM_PYTHON, "-m", "pytest", "--noconftest", *tests, *arguments]))
+    names, arguments = sys.argv[1:split] or known, sys.argv[split + 1 :]
+    if unknown := set(names) - set(known):
+        sys.exit(f"{', '.join(unknown)} cannot be emulated; there are {', '.join(known)}")
+    for tools in {"arm" if name in NEON else "simde" for name in names}:
+        subprocess.run([HERE / "ensure.sh", tools], check=True)
+    with ThreadPoolExecutor(os.cpu_count()) as threads:
+        results = list(threads.map(lambda name: passes(name, arguments), names))
     sys.exit(not all(results))
 
 
