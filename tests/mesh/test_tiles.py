@@ -135,8 +135,9 @@ def test_a_request_does_not_wait_behind_anothers_pages(api, gate, vlm_reference,
     wait_for(lambda: count(api, "queued_tiles") == 29 + num_tiles, "the other picture")
     gate.open()
     assert [list(request.tokens()) for request in requests] == [vlm_reference.chat(chat) for chat in chats]
-    # The first tile is of whichever page came first, so it may add one.
-    assert num_before <= gate.seen.index(red) <= num_before + (gate.seen[0] != reds[0])
+    # The first tile is of whichever page came first. If that is a later page, it is then the shortest, and may jump.
+    leeway = 2 if detail == "high" and gate.seen[0] != reds[0] else 0
+    assert num_before <= gate.seen.index(red) <= num_before + leeway
     own = [other for other in gate.seen[1:] if other != red]
     assert own == sorted(own)
 
