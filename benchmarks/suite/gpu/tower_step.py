@@ -30,6 +30,7 @@ def _config(sizes: Sizes) -> transformers.InternVLConfig:
 
 def run(job: Job) -> None:
     sizes, page = job.sizes, noise(*_PAGE)
+    transformers.logging.disable_progress_bar()
     with torch.device(job.device):
         theirs = transformers.InternVLForConditionalGeneration(_config(sizes)).to(torch.bfloat16).eval()
     with tempfile.TemporaryDirectory(prefix="vlmesh-") as folder:

@@ -13,6 +13,7 @@ log = logging.getLogger(__name__)
 
 MAX_HEAD_BYTES = 64 << 10
 _KERNEL_UNSENT_BYTES = 128 << 10
+_TCP_NOTSENT_LOWAT = getattr(socket, "TCP_NOTSENT_LOWAT", 25)  # conda's Python for Linux lacks the name
 _CLOSE_GRACE_S = 5.0
 
 
@@ -27,7 +28,7 @@ def guarded_protocol(options: GatewayOptions) -> type[asyncio.Protocol]:
             # The transport counts unsent bytes anyway, so the limit costs a token nothing.
             transport.set_write_buffer_limits(high=options.max_unread_size)
             with contextlib.suppress(OSError):  # without it the kernel takes some megabytes more
-                option = socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES
+                option = socket.IPPROTO_TCP, _TCP_NOTSENT_LOWAT, _KERNEL_UNSENT_BYTES
                 transport.get_extra_info("socket").setsockopt(*option)
             self._drop_if_idle_after(self.timeout_keep_alive)
 
