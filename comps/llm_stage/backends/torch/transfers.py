@@ -34,7 +34,7 @@ def upload_aside(array: Array, device: torch.device) -> Callable[[], Tensor]:
     """Copies on another stream, while layers compute. Kernels queued after the result is called wait for the copy."""
     if device.type != "cuda":
         return lambda: torch.from_numpy(array)
-    stream = _side_stream(device)
+    stream = side_stream(device)
     with torch.cuda.stream(stream):
         tensor = upload(array, device)
 
@@ -56,6 +56,6 @@ def download(tensor: Tensor, widen: bool = True) -> Array:
 
 
 @functools.cache
-def _side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, since torch keeps freed memory apart for each stream."""
+def side_stream(device: torch.device) -> torch.cuda.Stream:
+    """Always the same, since torch keeps freed memory and a cuBLAS workspace for each stream."""
     return torch.cuda.Stream(device)

@@ -4,6 +4,7 @@ A graph has fixed shapes, so a step's tables are padded to the next of a few siz
 they are only numbers in the tables. All graphs read the same two tensors.
 """
 
+import gc
 from collections.abc import Callable
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ...base import BackendConfig, Batch
-from ..transfers import upload_into
+from ..transfers import side_stream, upload_into
 from .tables import MAX_SHORT_ROWS, Room, TableMaker, Tables
 
 ROW_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
@@ -37,12 +38,14 @@ class CudaRecorder:
     """Its graphs share their working memory, since they run one at a time and leave nothing in it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._stream = side_stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
     def __call__(self, work: Callable[[], object]) -> Callable[[], object]:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(main)
+        collects = gc.isenabled()
+        gc.disable()  # freeing an earlier graph in the middle of a capture would void it
         try:
             with torch.cuda.stream(self._stream):
                 work()  # compiling and cuBLAS's set-up cannot be captured
@@ -52,6 +55,8 @@ class CudaRecorder:
                 finally:
                     graph.capture_end()
         finally:
+            if collects:
+                gc.enable()
             main.wait_stream(self._stream)
         return graph.replay
 
