@@ -44,6 +44,7 @@ def _fill_cache(
         high *= scale * _gains(query_gains + DIM // 2 + columns, key_gains + DIM // 2 + columns, is_query, in_half)
     low, high = low * cos - high * sin, high * cos + low * sin
 
+    tl.debug_barrier()  # where heads are small, several warps read the same values
     tl.store(own, low, exists & is_query)
     tl.store(own + DIM // 2, high, exists & is_query)
     place = (slot * KV_HEADS + heads - HEADS) * DIM + columns
