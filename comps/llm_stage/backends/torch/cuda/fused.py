@@ -70,12 +70,19 @@ class Fused:
         return FusedOps(memory, batch, self._maker.unpack(upload(packed, memory.device), room))
 
     def _check_kernels(self) -> None:
-        """On one layer, since rounding adds up over many, and on this rank alone, which must not wait for others."""
+        """On one layer, since rounding adds up over many, and on this rank alone, which must not wait for others.
+
+        Some layers, such as Qwen2's first, magnify rounding. So the measure is how far torch's own lies from float32.
+        """
         memory = dataclasses.replace(self._memory, num_ranks=1)
         layer, tensors = next(pair for pair in self._layers if pair[0].heads.spec.sees == "past")
         batch, x = self._trial([self._config.block_size + 5, 2])
         ours = run_layers(self._ops(memory, batch), [(layer, tensors)], x.clone())
-        _compare(ours, run_layers(TorchOps(memory, batch), [(layer, tensors)], x))
+        torchs, exact = (
+            run_layers(TorchOps(dataclasses.replace(memory, dtype=dtype), batch), [(layer, tensors)], x.to(dtype))
+            for dtype in (memory.dtype, torch.float32)
+        )
+        _compare(ours, exact, slack=2 * _error(torchs, exact))
 
     def _capture(self, graphs: Graphs, record: Recorder, lengths: list[int]) -> None:
         batch, x = self._trial(lengths)
@@ -107,9 +114,12 @@ class Fused:
         return batch, torch.from_numpy(rows[positions]).to(memory.device, memory.dtype)
 
 
-def _compare(ours: Tensor, expected: Tensor) -> None:
+def _error(ours: Tensor, expected: Tensor) -> float:
+    return float(((ours.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp_min(1e-12)).max())
+
+
+def _compare(ours: Tensor, expected: Tensor, slack: float = 0) -> None:
     """Other shapes pick other kernels, which round differently."""
-    tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
-    error = ((ours.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp_min(1e-12)).max()
-    if not error <= tolerance:
+    tolerance = 1e-4 if ours.dtype == torch.float32 else 5e-2
+    if not (error := _error(ours, expected)) <= tolerance + slack:
         raise ArithmeticError(f"a trial step is off by {error:.2g}")

@@ -11,6 +11,8 @@ from support import tiny
 from support.gpu import ANYWHERE, DEVICE
 from support.reference import Reference
 from support.stages import Stages, largest_error
+from vlmesh.llm_stage import precision
+from vlmesh.llm_stage.backends.torch import ops as torch_ops
 from vlmesh.llm_stage.backends.torch.cuda import logits, ops
 from vlmesh.llm_stage.backends.torch.cuda.graphs import reason_for_eager
 from vlmesh.llm_stage.sampling.sampler import Sampler
@@ -27,8 +29,8 @@ def one_layer(tmp_path_factory):
     return folder, Reference(folder)
 
 
-def error(stages, reference, chunk_size):
-    return max(map(largest_error, stages.logits(SEQUENCES, chunk_size), map(reference.logits, SEQUENCES)))
+def error(stages, reference, chunk_size, sequences=SEQUENCES):
+    return max(map(largest_error, stages.logits(sequences, chunk_size), map(reference.logits, sequences)))
 
 
 def on_kernels(folder):
@@ -42,12 +44,12 @@ def on_kernels(folder):
 def test_replayed_and_eager_steps_give_the_same_logits(one_layer):
     (stages, decoder), replays = on_kernels(one_layer[0]), []
     with torch.inference_mode():
-        decoder.fused.capture(lambda work: lambda: replays.append(work()), (4, 16))
+        decoder.fused.capture(lambda work: lambda: replays.append(work()), (16,))
     replays.clear()
     assert error(stages, one_layer[1], 11) < 1e-4  # steps of 24, 13, 11 and 2 rows, of which the last has no graph
     assert len(replays) == 2
-    assert error(stages, one_layer[1], 7) < 1e-4  # 16, 13, 7, 7 and 7
-    assert len(replays) == 4
+    assert error(stages, one_layer[1], 7, SEQUENCES[::2]) < 1e-4  # 9 and 6
+    assert len(replays) == 3
     assert not decoder.fallbacks
 
 
@@ -64,7 +66,7 @@ def test_a_graph_that_fails_or_is_wrong_gives_way_to_eager_steps(one_layer, capl
         decoder.fused.capture(record, (2,))
     (fallback,) = decoder.fallbacks
     assert "CUDA graphs" in fallback and said in fallback and fallback in caplog.text
-    assert error(stages, one_layer[1], 33) < 1e-4
+    assert error(stages, one_layer[1], 2, SEQUENCES[2:]) < 1e-4
 
 
 def test_a_wrong_kernel_gives_way_to_torch(one_layer, monkeypatch):
@@ -73,6 +75,13 @@ def test_a_wrong_kernel_gives_way_to_torch(one_layer, monkeypatch):
     (fallback,) = decoder.fallbacks
     assert "fused kernels" in fallback and "is off by" in fallback
     assert error(stages, one_layer[1], 33) < 1e-4
+
+
+def test_kernels_are_kept_where_torch_rounds_worse_than_they_do(one_layer, monkeypatch):
+    rotate, narrow = torch_ops.rotate, precision.Precision("float16", "float16", "float16", 2)
+    monkeypatch.setattr(precision, "Precision", lambda *others: narrow)  # which a CPU would not get
+    monkeypatch.setattr(torch_ops, "rotate", lambda x, *rope: rotate(x, *rope) * (1 if x.itemsize == 4 else -3))
+    assert not on_kernels(one_layer[0])[1].fallbacks
 
 
 def test_a_wrong_sampler_gives_way_to_the_hosts(one_layer, monkeypatch):

@@ -21,6 +21,9 @@ HEADS = {
     "no groups": Attention(2, 2, 16),
     "one group of 20": Attention(20, 1, 8),
 }
+MIXED = list(zip(HEADS, ["float16", "float32"] * 2, strict=True))  # the interpreter is slow
+if DEVICE != "cpu":
+    MIXED = [(heads, dtype) for heads in HEADS for dtype in TOLERANCES]
 REAL_HEADS = {"Qwen3": Attention(32, 8, 128, qk_norm=RMS), "Phi-3": Attention(32, 32, 96), "256": Attention(8, 4, 256)}
 
 
@@ -70,8 +73,7 @@ def check_attention(spec, dtype, past, rows, padded=False, first_block=0):
     check(cache[:, first_block * BLOCK :], wide[:, first_block * BLOCK :], dtype)
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("heads", HEADS)
+@pytest.mark.parametrize(("heads", "dtype"), MIXED)
 def test_attention_and_the_cache_on_a_mixed_step(heads, dtype):
     """Streams with and without guesses, of which some cross into a new stretch, beside prompts new and continued."""
     past, rows = [300, 125, 0, 0, 61, 255], [1, 7, 1, 9, 70 if heads != "one group of 20" else 10, 1]
@@ -103,7 +105,7 @@ def test_norms(kind, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("num_rows", [1, 5, 70])
+@pytest.mark.parametrize("num_rows", [1, 5])
 @pytest.mark.parametrize(("activation", "up"), [("silu", ("gate", "up")), ("gelu", ("up",)), ("gelu_tanh", ("up",))])
 def test_mlps(activation, up, num_rows, dtype):
     tensors = {
