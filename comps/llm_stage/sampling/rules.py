@@ -54,6 +54,8 @@ class RuleState:
         biased = np.fromiter(rules.logit_bias, np.int64)
         if (biased >= vocab_size).any():
             raise BadInputError(f"logit_bias has token id {biased.max()}, outside the vocabulary of {vocab_size}")
+        if (last := max(history.output_ids, default=0)) >= vocab_size:  # on a GPU its penalty would hit another row
+            raise BadInputError(f"the output has token id {last}, outside the vocabulary of {vocab_size}")
         self._added = Changes(biased, np.array([rules.logit_bias[token] for token in biased.tolist()], np.float32))
         self._seen = {token_id for token_id in (*history.prompt_ids, *history.output_ids) if token_id < vocab_size}
         self._seen_ids = np.fromiter(self._seen, np.int64)

@@ -55,10 +55,11 @@ def test_logprobs_are_the_models_own():
     assert list(entry.top_logprobs) == pytest.approx(expected.topk(2).values.tolist(), abs=1e-6)
 
 
-def test_rules_that_cannot_be_followed_end_one_sequence_alone():
+@pytest.mark.parametrize("bad", [{"rules": {"logit_bias": {12: 100}}}, {"rules": RULES, "output_ids": [12]}])
+def test_rules_that_cannot_be_followed_end_one_sequence_alone(bad):
     chunks = [
-        {"sequence_id": number, "num_tokens": 1, "sampling": {}, "history": {"rules": {"logit_bias": {biased: 100}}}}
-        for number, biased in enumerate([12, 11])
+        {"sequence_id": number, "num_tokens": 1, "sampling": {}, "history": history}
+        for number, history in enumerate([bad, {"rules": {"logit_bias": {11: 100}}}])
     ]
     result = Sampler(None).sample(Step(chunks=chunks, token_ids=[0, 0]), HostLogits(LOGITS[:2]))
     assert result.token_ids[1] == 11

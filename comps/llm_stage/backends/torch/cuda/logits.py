@@ -15,6 +15,7 @@ from ..transfers import download, upload
 from .kernels import gumbel as kernel
 
 _NO_TOKEN = -1
+_MAX_JOINT_TOP_K = 1024
 
 
 class DeviceLogits(Logits):
@@ -30,10 +31,7 @@ class DeviceLogits(Logits):
         integers = [(pick.sampling.seed, pick.position, k) for pick, k in zip(picks, top_k, strict=True)]
         floats = np.array([(p.sampling.temperature, p.sampling.top_p, _floor(p.sampling)) for p in picks], np.float32)
         on_device = upload(np.array(integers, np.uint64).view(np.int64), logits.device)
-        kth = torch.full((len(picks),), -math.inf, device=logits.device)
-        if most := max(top_k):
-            best = logits.topk(most).values.gather(1, (on_device[:, 2:] - 1).clamp_min(0))[:, 0]
-            kth = torch.where(on_device[:, 2] > 0, best, kth)
+        kth = _kth_largest(logits, top_k, on_device[:, 2])
         token_ids: list[int] = kernel.pick(logits, on_device, upload(floats, logits.device), kth).tolist()
         if _NO_TOKEN in token_ids:
             raise FloatingPointError(gumbel.NOT_FINITE)
@@ -64,6 +62,18 @@ class DeviceLogits(Logits):
         if rows == list(range(len(self._rows))):
             return self._rows
         return self._rows[upload(np.array(rows), self._rows.device)]
+
+
+def _kth_largest(logits: Tensor, top_k: list[int], on_device: Tensor) -> Tensor:
+    """-inf where k is 0. A large k is found alone, or one request would have every row sorted, in unplanned memory."""
+    kth = torch.full((len(top_k),), -math.inf, device=logits.device)
+    if most := max(k if k <= _MAX_JOINT_TOP_K else 0 for k in top_k):
+        best = logits.topk(most).values.gather(1, on_device[:, None].clamp(1, most) - 1)[:, 0]
+        kth = torch.where(on_device > 0, best, kth)
+    for row, k in enumerate(top_k):
+        if k > _MAX_JOINT_TOP_K:
+            kth[row] = logits[row].topk(k, sorted=False).values.min()
+    return kth
 
 
 def _floor(sampling: Sampling) -> float:

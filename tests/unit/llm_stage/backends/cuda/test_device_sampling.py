@@ -13,7 +13,7 @@ from vlmesh.v1.stage_pb2 import History
 
 pytestmark = ANYWHERE
 
-VOCAB_SIZE, NUM_ROWS = (9000, 8) if DEVICE == "cpu" else (151936, 64)
+VOCAB_SIZE, NUM_ROWS = (9000, 4) if DEVICE == "cpu" else (151936, 64)
 SAMPLINGS = [
     {"temperature": 0},
     {"temperature": 1},
@@ -22,6 +22,7 @@ SAMPLINGS = [
     {"temperature": 2, "top_p": 0.05},
     {"temperature": 5, "top_k": 3},
     {"temperature": 5, "top_k": 2, "top_p": 0.55},
+    {"temperature": 50, "top_k": 1500},
     {"temperature": 1, "top_k": 10**6, "min_p": 0.2},
     {"temperature": 1, "top_k": 50, "typical_p": 0.4},
     {"temperature": 1e-30, "top_p": 1e-9},
