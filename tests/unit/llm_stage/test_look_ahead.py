@@ -7,7 +7,7 @@ import pytest
 from support.stages import BLOCK, Stages
 from vlmesh.llm_stage.look_ahead import LookAhead
 from vlmesh.llm_stage.sampling.sampler import Sampler
-from vlmesh.v1.stage_pb2 import Step
+from vlmesh.v1.stage_pb2 import Step, StepResult
 
 NUM_BLOCKS = 40
 
@@ -62,3 +62,31 @@ def test_answers_stay_the_same(tiny_text, device):
         (expected, no_hits), (ours, num_hits) = (converse(runner, 1, disturbance) for runner in (plain, eager))
         assert ours == pytest.approx(expected, abs=1e-4)
         assert num_hits in hits and not no_hits
+
+
+def test_only_the_very_step_that_was_forecast_gets_its_logits(tiny_text):
+    (runner,) = Stages(tiny_text, ["torch"], [4], num_blocks=NUM_BLOCKS).runners
+    runner.num_spare_blocks = 1
+    runner.allocate(NUM_BLOCKS)
+    prompt = Step(token_ids=[1] * BLOCK, positions=range(BLOCK))
+    prompt.chunks.add(num_tokens=BLOCK, block_ids=[3], sampling={})
+    runner.logits(prompt, runner.embed(prompt, {}))
+
+    def is_taken(chunk=None, **step):
+        ahead = LookAhead(runner)
+        ahead.start(ahead.prepare(prompt), StepResult(token_ids=[7]))
+        chunk = {"num_past": BLOCK, "num_tokens": 1, "block_ids": [3, 4], "sampling": {}} | (chunk or {})
+        return ahead.take(Step(**{"chunks": [chunk], "token_ids": [7], "positions": [BLOCK]} | step)) is not None
+
+    assert is_taken()
+    for step in ({"token_ids": [8]}, {"positions": [5]}, {"images": [{"key": "a", "num_rows": 1}]}):
+        assert not is_taken(**step), step
+    for blocks in ([2, 4], [3], [3, NUM_BLOCKS]):
+        assert not is_taken({"block_ids": blocks}), blocks
+    for chunk in (
+        {"num_past": BLOCK - 1, "block_ids": [3]},
+        {"sampling": None},
+        {"scored_ids": [1]},
+        {"num_pooled": 1},
+    ):
+        assert not is_taken(chunk), chunk
