@@ -12,8 +12,10 @@
   {{- end -}}
 {{- end -}}
 {{- $quantized := dig "settings" "quantization" "" $v.stage -}}
-{{- if and (or $v.stage.gpu (gt (int $v.stage.tensorParallelSize) 1)) (or $quantized (has $v.stage.backend (list "openvino" "native"))) -}}
-  {{- fail "stage.gpu and stage.tensorParallelSize need the torch back end, and no quantization" -}}
+{{- $integerCache := dig "settings" "kv-cache-dtype" "" $v.stage | toString | hasPrefix "int" -}}
+{{- $notTorch := or $quantized $integerCache (ne ($v.stage.backend | default "torch") "torch") -}}
+{{- if and (or $v.stage.gpu (gt (int $v.stage.tensorParallelSize) 1)) $notTorch -}}
+  {{- fail "stage.gpu and stage.tensorParallelSize need the torch back end, so no quantization or integer kv-cache-dtype" -}}
 {{- end -}}
 {{- if $v.encoder.shareStage0 -}}
   {{- if or (not $v.encoder.enabled) $v.encoder.gpu $v.encoder.image $v.encoder.autoscaling.enabled (gt (int $v.encoder.replicas) 1) -}}

@@ -23,7 +23,9 @@ from vlmesh.cli.local import placement
 from vlmesh.cli.services import SERVICES
 from vlmesh.cli.settings import PairSettings, PlanSettings
 from vlmesh.common import devices
+from vlmesh.llm_stage.backend_info import BACKENDS
 from vlmesh.llm_stage.capacity import set_up
+from vlmesh.llm_stage.precision import WIDTHS
 from vlmesh.llm_stage.settings import StageSettings
 from vlmesh.models import open_model
 from vlmesh.planning.planner import plan_layers
@@ -366,7 +368,6 @@ def test_examples_take_exactly_their_gpus_and_split_as_vlmesh_plan_does(
         ({"gateway": {"settings": {"api-key": "in the open"}}}, "api-key"),
         ({"gateway": {"settings": {"allow-anonymous": "false"}}}, "allow-anonymous"),
         ({"gateway": {"env": [{"name": "VLMESH_ALLOW_ANONYMOUS", "value": "1"}]}}, "give allowAnonymous"),
-        ({"stage": {"gpu": True, "backend": "openvino"}}, "need the torch back end"),
         ({"redis": {"bundled": False}}, "needs redis.url"),
         ({"redis": {"url": "redis://other"}}, "needs redis.bundled=false"),
         ({"encoder": {"shareStage0": True, "gpu": True}}, "no gpu, image"),
@@ -376,3 +377,23 @@ def test_examples_take_exactly_their_gpus_and_split_as_vlmesh_plan_does(
 def test_values_that_cannot_work_are_refused_by_name(helm, values, cause):
     result = run_helm(helm, "template", CHART, values=values)
     assert result.returncode and cause in result.stderr
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings"),
+    [
+        *((name, {}) for name in BACKENDS),
+        ("", {"quantization": "int8"}),
+        *(("", {"kv-cache-dtype": kind}) for kind in WIDTHS),
+    ],
+    ids=str,
+)
+def test_a_gpu_is_refused_with_just_those_values_that_a_stage_would_refuse(helm, backend, settings):
+    flags = {name.replace("-", "_"): value for name, value in settings.items()}
+    result = run_helm(
+        helm, "template", CHART, values={"stage": {"gpu": True, "backend": backend, "settings": settings}}
+    )
+    if StageSettings(**flags).needs_cpu(backend):
+        assert result.returncode and "need the torch back end" in result.stderr
+    else:
+        assert not result.returncode, result.stderr
