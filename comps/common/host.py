@@ -7,6 +7,7 @@ import math
 import os
 import platform
 import socket
+import tempfile
 from pathlib import Path
 
 import psutil
@@ -43,6 +44,16 @@ def default_threads(cgroup: Path = _CGROUP) -> int:
 def memory_bytes(cgroup: Path = _CGROUP) -> int:
     limits = _words(cgroup / "memory.max") + _words(cgroup / "memory" / "memory.limit_in_bytes")
     return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+
+
+def has_temporary_disk() -> bool:
+    """Whether temporary files can be written, and do not take memory."""
+    try:
+        folder = Path(tempfile.gettempdir()).resolve()
+        kinds = {Path(mount.mountpoint): mount.fstype for mount in psutil.disk_partitions(all=True)}
+    except OSError:
+        return False
+    return next((kinds[path] for path in (folder, *folder.parents) if path in kinds), "") not in ("tmpfs", "ramfs")
 
 
 def host_id() -> str:

@@ -55,6 +55,7 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
         bytes_per_kv_value=WIDTHS[precision.kv_cache],
         extra_bytes_per_kv_head=max(precision.extra_kv_bytes(layer.mixer.head_dim) for layer in model.decoder.layers),
         bytes_per_embedding_value=WIDTHS[wanted.stored],
+        embedding_on_disk=model.is_tied and not (gpus or model.stored_int8) and host.has_temporary_disk(),
         offload_bytes=int(settings.cpu_offload_gb * 2**30) if gpus else 0,
         kv_cache_bytes=-(-(settings.kv_cache_memory or 0) // num_ranks),
     )

@@ -105,7 +105,7 @@ class Loader:
         if self._runner is None or self._runner.config != config:
             self._unload()
             weights = StageWeights(self._checkpoint, self.model, layers, 0, len(setup.devices))
-            self._runner = Runner(setup.backend, config, weights)
+            self._runner = Runner(setup.backend, config, weights, setup.capacity.embedding_on_disk)
             if not self._checkpoint.on_hub:  # last, so that it also fails if a file changed while another rank read it
                 self.checksums = weights.checksums(self._num_threads) | self.grammars.checksums
         runner, block_bytes = self._runner, self._runner.backend.block_bytes

@@ -12,6 +12,7 @@ from ..models.spec import EMBEDDING
 from ..v1 import stage_pb2 as pb
 from .backends import load_backend
 from .backends.base import BackendConfig, Batch, View
+from .embedding_file import load_embedding
 from .rope import Rope
 from .sampling.logits import Logits
 from .sampling.sampler import logit_rows
@@ -21,11 +22,13 @@ _SPARE_BLOCKS = 32  # as many sequences can start a new block in a step that is 
 
 
 class Runner:
-    def __init__(self, backend: str, config: BackendConfig, weights: StageWeights) -> None:
+    def __init__(
+        self, backend: str, config: BackendConfig, weights: StageWeights, embedding_on_disk: bool = False
+    ) -> None:
         self.config = config
         self._rope = Rope(config.spec)
         self.backend = load_backend(backend, config, weights)
-        self._embedding = weights.read_embedding() if EMBEDDING in weights else None
+        self._embedding = load_embedding(weights, embedding_on_disk) if EMBEDDING in weights else None
         self.weight_bytes = self.backend.weight_bytes + (0 if self._embedding is None else self._embedding.nbytes)
         self.num_blocks = 0
         spec = config.spec

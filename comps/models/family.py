@@ -9,7 +9,7 @@ from pydantic import NonNegativeInt, PositiveInt
 
 from ..v1.sequence_pb2 import TileLayout
 from .chat_format import ChatFormat
-from .spec import DecoderSpec
+from .spec import EMBEDDING, HEAD, DecoderSpec
 from .tower_spec import PixelScale, TowerSpec
 
 Float = Literal["float32", "bfloat16", "float16"]
@@ -117,6 +117,11 @@ class Model:
 
     stored_dtype: Float = "float32"
     """Of the decoder's matrices, unless `stored_int8`."""
+
+    @property
+    def is_tied(self) -> bool:
+        """Whether one stored tensor may serve as both the embedding and the head."""
+        return not set(self.stored_names(EMBEDDING)).isdisjoint(self.stored_names(HEAD))
 
     @property
     def required_tokens(self) -> tuple[str, ...]:

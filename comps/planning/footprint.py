@@ -77,7 +77,8 @@ class Footprint:
         all_layers = sum(count * int(size.weights * width) for size, count in own.items())
         layer = all_layers // num_layers
         head = int(last * spec.head_parameters * width / ranks)
-        embedding = first * spec.head_parameters * (capacity.bytes_per_embedding_value or 2)  # in host memory
+        embedding = first * spec.head_parameters * (capacity.bytes_per_embedding_value or 2)
+        held_embedding = 0 if capacity.on_gpu or capacity.embedding_on_disk else embedding  # the host holds a GPU's
         offloaded = min(capacity.offload_bytes // layer, num_layers)
         offloaded = offloaded if offloaded > OFFLOAD_SLOTS else 0  # fewer would save nothing
         resident = all_layers - max(offloaded - OFFLOAD_SLOTS, 0) * layer + head
@@ -96,7 +97,7 @@ class Footprint:
             num_layers,
             offloaded,
             weight_bytes=ranks * (all_layers + head) + embedding,
-            fixed_bytes=capacity.runtime_bytes + resident + (0 if capacity.on_gpu else embedding) + working,
+            fixed_bytes=capacity.runtime_bytes + resident + held_embedding + working,
             kv_bytes_per_token=per_token,
             wanted_kv_bytes=-(-workload.context // BLOCK_SIZE) * BLOCK_SIZE * per_token,
         )

@@ -101,7 +101,7 @@ class LayerRange(_message.Message):
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value", "extra_bytes_per_kv_head")
+    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value", "extra_bytes_per_kv_head", "embedding_on_disk")
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     ON_GPU_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -113,6 +113,7 @@ class Capacity(_message.Message):
     KV_CACHE_BYTES_FIELD_NUMBER: _ClassVar[int]
     BYTES_PER_EMBEDDING_VALUE_FIELD_NUMBER: _ClassVar[int]
     EXTRA_BYTES_PER_KV_HEAD_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDING_ON_DISK_FIELD_NUMBER: _ClassVar[int]
     num_ranks: int
     on_gpu: bool
     memory_bytes: int
@@ -124,7 +125,8 @@ class Capacity(_message.Message):
     kv_cache_bytes: int
     bytes_per_embedding_value: int
     extra_bytes_per_kv_head: int
-    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ..., extra_bytes_per_kv_head: _Optional[int] = ...) -> None: ...
+    embedding_on_disk: bool
+    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ..., extra_bytes_per_kv_head: _Optional[int] = ..., embedding_on_disk: _Optional[bool] = ...) -> None: ...
 
 class Workload(_message.Message):
     __slots__ = ("max_step_tokens", "max_num_seqs", "context", "max_cross_rows")

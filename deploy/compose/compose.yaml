@@ -56,7 +56,7 @@ x-model-service: &model-service
     - credentials:/state/vlmesh
     - ${CACHE_DIR:-cache}:/cache
     - ${MODELS_DIR:-models}:/models:ro
-    # On disk, since a stage keeps a copy of its weights there.
+    # On disk, since a stage may keep weights there.
     - /tmp
 
 x-stage-environment: &stage-environment
