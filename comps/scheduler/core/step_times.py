@@ -14,6 +14,8 @@ _UNHURRIED = 4  # times as long, when nothing streams
 _GAIN = 0.5  # the part of an error that one step corrects
 _ATTENTION_DOUBT = 4  # its cost is the least known, so it takes this much more of the blame
 _MOST_SURPRISE = 2.0  # a step counts as at most this much slower than foreseen, since a stage may have been held up
+_MOST_BLAME = 1.5  # once prompts look this much slower, decoding is timed again, since it may be the cause
+_NO_SURPRISE = 1.25
 
 
 class Work(NamedTuple):
@@ -55,6 +57,9 @@ class StepTimes:
         self._rates: deque[float] = deque(maxlen=16)
         """Prompt rows per second of recent steps. A larger step does no worse, which checks the costs above."""
 
+        self._blame, self._num_blamed = 1.0, 0
+        """How much slower prompts look than when decoding was last timed, and the slow steps past the limit."""
+
         self._in_flight: deque[tuple[Work, bool]] = deque()
 
     def prompt_seconds(self, num_rows: int, pairs: float) -> float:
@@ -71,8 +76,11 @@ class StepTimes:
 
     def takes_prompts(self, has_streams: bool) -> bool:
         """Where stages share cores, the times of steps in flight add up. Prompts then ride in one, with streams."""
-        num_ahead = sum(bool(work.prompt_rows) or not has_streams for work, _ in self._in_flight)
-        return num_ahead < self._parallel_steps or self._target_s == 0
+        if self._target_s == 0:
+            return True
+        if self._doubts_decoding and (has_streams or any(work.stream_rows for work, _ in self._in_flight)):
+            return False
+        return sum(bool(work.prompt_rows) or not has_streams for work, _ in self._in_flight) < self._parallel_steps
 
     def allowance(self, max_rows: int, stream_rows: int, hurried: bool) -> Allowance:
         if self._target_s == 0:
@@ -107,10 +115,15 @@ class StepTimes:
         if work.prompt_rows:
             self._rates.append(work.prompt_rows / seconds)
 
+    @property
+    def _doubts_decoding(self) -> bool:
+        return self._num_blamed > self._parallel_steps  # one freeze holds up all steps in flight
+
     def _learn(self, work: Work, seconds: float) -> None:
         """Only steps without prompts raise the cost of decoding: the target follows that, and would run away."""
         foreseen = self._seconds(work)
-        error = _GAIN * math.log(min(seconds / foreseen, _MOST_SURPRISE))
+        surprise = min(seconds / foreseen, _MOST_SURPRISE)
+        error = (1 if self._doubts_decoding and not work.prompt_rows else _GAIN) * math.log(surprise)
         fixed, streams = self._fixed / foreseen, self._stream_row * work.stream_rows / foreseen
         prompts, attention = 1 - fixed - streams, self._prompt_row * self._attention * work.pairs / foreseen
         error /= fixed**2 + streams**2 + prompts**2 + _ATTENTION_DOUBT * attention**2
@@ -118,9 +131,13 @@ class StepTimes:
             self._prompt_row *= math.exp(error * prompts)
             self._attention *= math.exp(error * _ATTENTION_DOUBT * attention)
             self._scale_decoding(min(seconds / self._decoding_seconds(work.stream_rows), 1))
+            self._blame = max(self._blame * surprise**_GAIN, 1)
+            self._num_blamed = self._num_blamed + (surprise > 1) if self._blame > _MOST_BLAME else 0
         else:
             self._fixed *= math.exp(error * fixed)
             self._stream_row *= math.exp(error * streams)
+            if surprise < _NO_SURPRISE:
+                self._blame, self._num_blamed = 1, 0
 
     def _scale_decoding(self, factor: float) -> None:
         self._fixed *= factor

@@ -166,6 +166,19 @@ def test_steps_shrink_while_a_stage_is_starved_and_grow_again():
     assert long not in mesh.ended
 
 
+@pytest.mark.parametrize("lanes", [1, 2, 4])
+@pytest.mark.parametrize(("device", "num_streams"), [(CPU_2B, 16), (CPU_8B, 2)])
+def test_a_prompt_does_not_crawl_when_decoding_slows_down_beside_it(device, num_streams, lanes):
+    def seconds(steps_to_notice):
+        mesh = TimedSimulation(device, lanes=lanes)
+        stream, *_ = [mesh.stream() for _ in range(num_streams)]
+        mesh.slowdown, count = 3, stream.num_output_tokens + steps_to_notice
+        mesh.run_until(lambda: stream.num_output_tokens == count)
+        return mesh.finish(mesh.add(1000))
+
+    assert seconds(0) < 1.4 * seconds(20)
+
+
 def test_the_flag_sets_the_gap():
     mesh = TimedSimulation(CPU_2B, target_step_seconds=3)
     stream = mesh.stream()
