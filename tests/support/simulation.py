@@ -10,7 +10,7 @@ import sys
 from collections import Counter, deque
 
 from vlmesh.scheduler.core.batcher import Batcher, Counters, Limits
-from vlmesh.scheduler.core.images import Prefetch
+from vlmesh.scheduler.core.images import Prefetch, Release
 from vlmesh.scheduler.core.sequence import Image, Sequence
 from vlmesh.scheduler.core.steps import ChunkResult, FinishReason, Step
 from vlmesh.scheduler.runtime.requests import attended_images
@@ -123,7 +123,7 @@ class Simulation:
             events = [event for queue, event in queues if queue]
             if not events:
                 return
-            faults = [self._cancel, self._lose_epoch, self._repeat, self._repeat, self._repeat]
+            faults = [self._cancel, self._lose_epoch, self._lose_encoder, self._repeat, self._repeat]
             self.rng.choice(faults if self.rng.random() < 0.04 else events)()
         raise AssertionError("the batcher never came to rest")
 
@@ -223,6 +223,10 @@ class Simulation:
         for sequence in self.rng.sample(lost, len(lost)):
             self._resubmit(sequence, suspect=sequence in suspects)
         self._deliver([])
+
+    def _lose_encoder(self):
+        self.orders.extend(Release(order.image.key) for order in self.batcher.image_cache.pending_from("encoder"))
+        self._deliver(self.batcher.encoder_lost("encoder", "lost"))
 
     def _resubmit(self, sequence, suspect):
         """As a gateway does, from the tokens that it has received."""

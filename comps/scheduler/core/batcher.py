@@ -98,15 +98,14 @@ class Batcher:
             self._followers.forget(sequence)
 
     def image_fetched(self, epoch: int, ticket: int, error: str) -> list[Output]:
-        key = self.image_cache.finish_prefetch(ticket, succeeded=not error) if epoch == self.epoch else None
-        if key is None or not error:
-            return []
-        affected = [
-            sequence
-            for sequence in self.running
-            if any(image.key == key and image.end > sequence.num_scheduled for image in sequence.images)
-        ]
-        return self._end(affected, FinishReason.IMAGE_LOST, error)
+        image = self.image_cache.finish_prefetch(ticket, succeeded=not error) if epoch == self.epoch else None
+        return self._lose_images(image.encoder, error, image.key) if image and error else []
+
+    def encoder_lost(self, address: str, reason: str) -> list[Output]:
+        """Stage 0 would wait long for an encoder that is frozen. Release what is pending from it first."""
+        for prefetch in self.image_cache.pending_from(address):
+            self.image_cache.finish_prefetch(prefetch.ticket, succeeded=False)
+        return self._lose_images(address, reason)
 
     def step_finished(
         self,
@@ -310,9 +309,19 @@ class Batcher:
             self._evict(sequence)
         return [output]
 
+    def _lose_images(self, encoder: str, reason: str, key: str | None = None) -> list[Output]:
+        """Ends all that still need this encoder's image, or any of its images. Waiting would not spare them that."""
+
+        def is_affected(sequence: Sequence) -> bool:
+            lost = [image for image in sequence.images if image.encoder == encoder and key in (None, image.key)]
+            start = sequence.num_scheduled if sequence.blocks or not lost else self.pool.cached_until(sequence)
+            return any(image.end > start and not self.image_cache.has(image, start) for image in lost)
+
+        return self._end(list(filter(is_affected, [*self.running, *self.waiting])), FinishReason.IMAGE_LOST, reason)
+
     def _end(self, sequences: list[Sequence], finish_reason: FinishReason, detail: str) -> list[Output]:
         for sequence in sequences:
-            self._evict(sequence)
+            self.cancel(sequence)
         return [Output(sequence, finish_reason=finish_reason, detail=detail) for sequence in sequences]
 
     def _evict(self, sequence: Sequence) -> None:

@@ -40,7 +40,6 @@ class ImageCacheManager:
         self._tickets = itertools.count(1)
         self._held: dict[str, Prefetch] = {}
         self._ready: set[str] = set()
-        self._failed: set[str] = set()  # not fetched ahead again; a sequence learns of the loss once it runs
         self.pending_eviction: set[str] = set()
         """Held only for steps in flight. A new step on one would keep it from making way for an older sequence's."""
 
@@ -50,21 +49,23 @@ class ImageCacheManager:
     def __len__(self) -> int:
         return len(self._held)
 
-    def is_ready(self, image: Image, position: int) -> bool:
-        """Whether a step may use its rows from this position of the sequence on."""
-        is_usable = image.key in self._ready and image.key not in self.pending_eviction
-        return is_usable and self._held[image.key].first_row <= image.row_at(position)
+    def has(self, image: Image, position: int) -> bool:
+        """Whether stage 0 has its rows from this position of the sequence on."""
+        return image.key in self._ready and self._held[image.key].first_row <= image.row_at(position)
 
-    def finish_prefetch(self, ticket: int, succeeded: bool) -> str | None:
-        """Notes how a prefetch ended. Returns its key, or None if that was answered or released before."""
+    def is_ready(self, image: Image, position: int) -> bool:
+        """Whether a new step may use those rows."""
+        return image.key not in self.pending_eviction and self.has(image, position)
+
+    def finish_prefetch(self, ticket: int, succeeded: bool) -> Image | None:
+        """Notes how a prefetch ended. Returns its image, or None if that was answered or released before."""
         for key, prefetch in self._held.items():
             if prefetch.ticket == ticket and key not in self._ready:
                 if succeeded:
                     self._ready.add(key)
                 else:
                     del self._held[key]  # stage 0 does not hold it, so it needs no Release
-                    self._failed.add(key)
-                return key
+                return prefetch.image
         return None
 
     def send(self, keys: Iterable[str]) -> list[Image]:
@@ -86,9 +87,8 @@ class ImageCacheManager:
         """Keeps the images of steps in flight, and fetches those that are chosen as soon as they fit beside them."""
         in_use = set(in_flight)
         next_up = itertools.islice((sequence for sequence in waiting if sequence.images), _LOOKAHEAD)
-        ahead = [need for sequence in next_up for need in _needs(sequence, cached_until(sequence))]
-        self._failed &= {need.image.key for need in ahead}
-        chosen = self._choose(_in_line(running), (need for need in ahead if need.image.key not in self._failed))
+        ahead = (need for sequence in next_up for need in _needs(sequence, cached_until(sequence)))
+        chosen = self._choose(_in_line(running), ahead)
         too_short = {
             key for key, held in self._held.items() if key in chosen and chosen[key].first_row < held.first_row
         }
@@ -125,11 +125,13 @@ class ImageCacheManager:
                 return chosen
             else:
                 is_full = True
-        for need in () if is_full else ahead:
-            if need.image.key not in chosen:
-                if need.image.num_rows > room:
+        for image, first_row in () if is_full else ahead:
+            if image.key not in chosen:
+                if image.num_rows > room:
                     break
-                chosen[need.image.key], room = need, room - need.image.num_rows
+                # A waiting sequence may lose its cached prefix block by block. Those rows are fetched once it runs.
+                first_row = self._held[image.key].first_row if image.key in self._held else first_row
+                chosen[image.key], room = _Need(image, first_row), room - image.num_rows
         return chosen
 
 

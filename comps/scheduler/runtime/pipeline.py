@@ -95,11 +95,9 @@ class Pipeline:
         self._advance(self.batcher.image_fetched(result.epoch, result.ticket, result.error))
 
     def on_encoder_lost(self, address: str, reason: str) -> None:
-        """Stage 0 would wait long for an encoder that is frozen."""
         for prefetch in self.batcher.image_cache.pending_from(address):
-            if prefetch in self.batcher.image_cache.pending_from(address):
-                self._release(prefetch.image.key)
-                self._advance(self.batcher.image_fetched(self.plan.epoch, prefetch.ticket, reason))
+            self._release(prefetch.image.key)
+        self._advance(self.batcher.encoder_lost(address, reason))
 
     def close(self, reason: str, planned: bool) -> None:
         """Gateways hold each sequence's tokens and submit it again, to this scheduler or to the next."""

@@ -154,3 +154,24 @@ def test_newcomers_about_a_held_image_do_not_keep_an_older_sequence_from_its_own
         if batcher.in_flight:
             finish(batcher, batcher.in_flight[0])
     assert older.num_output_tokens == 4
+
+
+def test_a_failed_fetch_ends_followers_and_waiting_sequences_with_their_leader():
+    batcher, image = make_batcher(max_num_seqs=2), Image("a", "lost", (range(8),))
+    doomed = [add(batcher, [9] * 8 + [1], [image]) for _ in range(3)]
+    elsewhere = add(batcher, [2] + [9] * 8, [Image("a", "other", (range(1, 9),))])
+    (prefetch,) = batcher.schedule()
+    assert [output.sequence for output in batcher.image_fetched(1, prefetch.ticket, "gone")] == doomed
+    run_to_end(batcher)
+    assert elsewhere.num_output_tokens == 10
+
+
+def test_nothing_more_is_fetched_from_a_lost_encoder():
+    """A frozen one would keep each sequence in turn waiting for its connection to time out."""
+    batcher = make_batcher(max_num_seqs=3, max_image_rows=8)
+    ready, *doomed = (add(batcher, [9] * 4 + [1], [Image(key, "lost", (range(4),))]) for key in "abcd")
+    first, _ = batcher.schedule()
+    batcher.image_fetched(1, first.ticket, "")
+    assert [output.sequence for output in batcher.encoder_lost("lost", "frozen")] == doomed
+    assert not any(isinstance(order, Prefetch) for order in run_to_end(batcher))
+    assert ready.num_output_tokens == 10

@@ -42,12 +42,10 @@ def test_nothing_is_fetched_ahead_that_the_prefix_cache_covers():
     assert update(ImageCacheManager(99), [], [asking(a=4, b=4, c=4)], cached=6) == [("b", 2), ("c", 0)]
 
 
-def test_an_image_that_failed_ahead_is_not_fetched_again_until_its_sequence_runs():
-    cache, sequence = ImageCacheManager(9), asking(a=2)
-    update(cache, [], [sequence])
-    cache.finish_prefetch(1, succeeded=False)
-    assert update(cache, [], [sequence]) == []
-    assert update(cache, [sequence]) == [("a", 0)]
+def test_a_waiting_sequence_whose_cached_prefix_shrinks_is_not_fetched_for_at_every_block():
+    cache, sequence = ImageCacheManager(9), asking(a=8)
+    assert [update(cache, [], [sequence], cached=cached) for cached in (6, 4, 2)] == [[("a", 6)], [], []]
+    assert update(cache, [sequence]) == [Release("a"), ("a", 0)]
 
 
 def test_earlier_rows_are_fetched_once_no_step_uses_the_later_ones():
