@@ -8,6 +8,8 @@ from support.cluster import Cluster
 from support.mesh import SMOLLM, SMOLVLM, serve, together, token_ids
 from support.pictures import disc, image_part, user
 from support.reference import Reference
+from support.stages import Stages, largest_error
+from vlmesh import kernels
 
 pytestmark = pytest.mark.real
 
@@ -48,6 +50,16 @@ def test_greedy_tokens_equal_transformers(published, backend):
         asks = [partial(api.chat, messages, max_tokens=12) for messages in CHATS[cluster.model]]
         assert [token_ids(ask()) for ask in asks] == expected, f"alone, on {num_stages} stages"
         assert list(map(token_ids, together(*asks))) == expected, f"in one batch, on {num_stages} stages"
+
+
+@pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
+def test_the_default_arithmetic_stays_close_to_float32():
+    """Trained weights give outliers that random ones lack. In bfloat16, transformers' own logits are off by about 1."""
+    reference = Reference(SMOLLM)
+    tokens = reference.tokenizer(" ".join(message["content"] for message in TEXT_CHATS[1]) * 6)["input_ids"]
+    (ours,) = Stages(SMOLLM, ["native"], [30], "auto").logits([tokens], 20)
+    assert len(tokens) > 256
+    assert largest_error(ours, reference.logits(tokens)) < (0.5 if kernels.instruction_set() == "avx512_bf16" else 0.05)
 
 
 def test_the_official_client_gets_a_right_streamed_answer_at_int8():
