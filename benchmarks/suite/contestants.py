@@ -14,6 +14,7 @@ import psutil
 from huggingface_hub import snapshot_download
 
 from support.environments import NO_TELEMETRY, Environment, made_once, ours
+from support.installs import released
 from support.ir_export import intel, smollm2_int8
 from support.mesh import SMOLLM, Api, serve, wait_for
 from support.tools import install_tool
@@ -36,6 +37,13 @@ def client_of(api: Api) -> Server:
 @contextlib.contextmanager
 def vlmesh(flags: str, model: str = SMOLLM) -> Iterator[Server]:
     with serve(model, f"{flags} --log-level warning") as api:
+        yield client_of(api)
+
+
+@contextlib.contextmanager
+def released_vlmesh(flags: str) -> Iterator[Server]:
+    install = released()
+    with serve(SMOLLM, f"{flags} --log-level warning", install.environment(), program=install.command) as api:
         yield client_of(api)
 
 
