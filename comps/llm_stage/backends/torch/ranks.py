@@ -6,6 +6,7 @@ import os
 import pickle
 import tempfile
 import time
+from typing import Any
 
 from torch import Tensor, distributed
 
@@ -42,10 +43,10 @@ class _Rank:
         finally:
             os.environ["PYTHONSAFEPATH"] = before
 
-    def reply(self) -> int:
-        """A rank answers its start, and each order but a step, with a number or with what went wrong."""
+    def reply(self) -> Any:
+        """A rank answers its start, and each order but a step, with a number or a list. A string is what went wrong."""
         try:
-            reply: int | str = self.orders.recv()
+            reply = self.orders.recv()
         except (EOFError, ConnectionError):
             self.process.join()
             reply = f"it ended with status {self.process.exitcode}"
@@ -93,7 +94,8 @@ class RankGroup(Decoder):
     def allocate(self, num_blocks: int) -> None:
         self._send(num_blocks)
         super().allocate(num_blocks)
-        self._replies()
+        for number, lines in enumerate(self._replies(), 1):
+            self.fallbacks += [f"{line} (rank {number})" for line in lines if line not in self.fallbacks]
 
     def _compute(self, batch: Batch, hidden: Array) -> Tensor:
         if self._broken:
@@ -127,5 +129,5 @@ class RankGroup(Decoder):
         for rank in self._others:
             rank.orders.send_bytes(data)
 
-    def _replies(self) -> list[int]:
+    def _replies(self) -> list[Any]:
         return [rank.reply() for rank in self._others]

@@ -53,7 +53,7 @@ def _serve(config: BackendConfig, rank: int, orders: Connection) -> None:
                     orders.send(0)
                 case int(num_blocks):
                     decoder.allocate(num_blocks)
-                    orders.send(0)
+                    orders.send(decoder.fallbacks)
     if distributed.is_initialized():
         distributed.destroy_process_group()
 
