@@ -43,6 +43,7 @@ class Fused:
         self.on_device: Callable[[Tensor], Logits] | None = None
         self._fallbacks = fallbacks
         self._check_kernels()
+        self._compile_image_norms()
         if config.has_head:
             with falling_back("sampling on the device", fallbacks):
                 check_sampling(memory.dtype, config.spec.vocab_size, memory.device)
@@ -83,6 +84,15 @@ class Fused:
             for dtype in (memory.dtype, torch.float32)
         )
         _compare(ours, exact, slack=2 * _error(torchs, exact))
+
+    def _compile_image_norms(self) -> None:
+        """The only kernels of a cross-attention layer that no other layer has."""
+        batch, x = self._trial([1])
+        ops = FusedOps(self._memory, batch)
+        for layer, tensors in self._layers:
+            if layer.heads.spec.sees == "images" and layer.heads.query_norm:
+                ops.enter(tensors)
+                ops.norm(x.new_zeros(1, layer.heads.spec.head_dim), layer.heads.query_norm)
 
     def _capture(self, graphs: Graphs, record: Recorder, lengths: list[int]) -> None:
         batch, x = self._trial(lengths)

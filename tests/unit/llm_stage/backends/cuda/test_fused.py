@@ -7,7 +7,7 @@ import pytest
 import torch
 import triton
 
-from support import tiny
+from support import mllama, tiny
 from support.gpu import ANYWHERE, DEVICE
 from support.reference import Reference
 from support.stages import Stages, largest_error
@@ -33,8 +33,8 @@ def error(stages, reference, chunk_size, sequences=SEQUENCES):
     return max(map(largest_error, stages.logits(sequences, chunk_size), map(reference.logits, sequences)))
 
 
-def on_kernels(folder):
-    stages = Stages(folder, ["torch"], [1], devices=(DEVICE,), may_fall_back=True, enforce_eager=True)
+def on_kernels(folder, num_layers=1):
+    stages = Stages(folder, ["torch"], [num_layers], devices=(DEVICE,), may_fall_back=True, enforce_eager=True)
     decoder = stages.runners[0].backend
     if DEVICE == "cpu":
         decoder.use_kernels()
@@ -77,10 +77,11 @@ def test_a_wrong_kernel_gives_way_to_torch(one_layer, monkeypatch):
     assert error(stages, one_layer[1], 33) < 1e-4
 
 
-def test_kernels_are_kept_where_torch_rounds_worse_than_they_do(one_layer, monkeypatch):
+@pytest.mark.parametrize("odd_bytes", [2, 4], ids=["torch's alone", "ours too"])
+def test_kernels_are_kept_where_a_layer_magnifies_rounding(one_layer, monkeypatch, odd_bytes):
     rotate, narrow = torch_ops.rotate, precision.Precision("float16", "float16", "float16", 2)
     monkeypatch.setattr(precision, "Precision", lambda *others: narrow)  # which a CPU would not get
-    monkeypatch.setattr(torch_ops, "rotate", lambda x, *rope: rotate(x, *rope) * (1 if x.itemsize == 4 else -3))
+    monkeypatch.setattr(torch_ops, "rotate", lambda x, *rope: rotate(x, *rope) * (-3 if x.itemsize == odd_bytes else 1))
     assert not on_kernels(one_layer[0])[1].fallbacks
 
 
@@ -93,6 +94,13 @@ def test_a_wrong_sampler_gives_way_to_the_hosts(one_layer, monkeypatch):
     step.chunks.add(num_tokens=1, block_ids=[0], sampling={})
     result = Sampler(None).sample(step, runner.logits(step, runner.embed(step, {})))
     assert result.token_ids == [one_layer[1].logits([7])[0].argmax()]
+
+
+def test_the_trials_also_compile_the_norms_of_cross_attention(tmp_path, monkeypatch):
+    norm, widths = ops.rows.norm, set()
+    monkeypatch.setattr(ops.rows, "norm", lambda x, *others: widths.add(x.shape[-1]) or norm(x, *others))
+    stages, decoder = on_kernels(mllama.checkpoint(tmp_path, num_layers=2, cross_layers=[1]), 2)
+    assert stages.runners[0].config.spec.head_dim in widths and not decoder.fallbacks
 
 
 def test_options_that_rule_graphs_out(tiny_text):

@@ -76,7 +76,7 @@ def check_attention(spec, dtype, past, rows, padded=False, first_block=0):
 @pytest.mark.parametrize(("heads", "dtype"), MIXED)
 def test_attention_and_the_cache_on_a_mixed_step(heads, dtype):
     """Streams with and without guesses, of which some cross into a new stretch, beside prompts new and continued."""
-    past, rows = [300, 125, 0, 0, 61, 255], [1, 7, 1, 9, 70 if heads != "one group of 20" else 10, 1]
+    past, rows = [300, 126, 0, 0, 61, 255], [1, 7, 1, 9, 70 if heads != "one group of 20" else 10, 1]
     check_attention(HEADS[heads], dtype, past, rows, padded=dtype == "float16")
 
 
