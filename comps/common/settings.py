@@ -12,7 +12,8 @@ from .address import split_address
 DEFAULT_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SCHEDULER_PORT = 50051
 
-DTypeName = Literal["auto", "float32", "bfloat16", "float16"]
+Float = Literal["float32", "bfloat16", "float16"]
+DTypeName = Literal["auto", Float]
 Port = Annotated[int, Field(ge=0, le=65535)]
 HttpPort = Annotated[Port, Field(validation_alias=AliasChoices("VLMESH_PORT", "LVM_PORT"))]
 Size = Annotated[ByteSize, Field(gt=0)]

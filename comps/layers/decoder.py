@@ -3,8 +3,14 @@
 from dataclasses import dataclass
 
 from ..models.spec import DecoderSpec
+from . import Feature
 from .ops import Linear, Norm, Ops, Rows
-from .transformer import Layer
+from .transformer import Layer, features
+
+
+def features_of(spec: DecoderSpec) -> frozenset[Feature]:
+    """Of all layers, since a stage may be given any of them."""
+    return frozenset(feature for layer in spec.layers for feature in features(layer))
 
 
 @dataclass(frozen=True)

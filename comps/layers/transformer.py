@@ -1,11 +1,10 @@
 """What a layer computes."""
 
-from typing import Literal, NamedTuple, cast, get_args
+from typing import NamedTuple, cast, get_args
 
 from ..models.layer_spec import Activation, Dense, LayerSpec
+from . import Feature
 from .ops import Heads, ImageOps, Linear, Mlp, Norm, Ops, Rows
-
-Feature = Literal["causal attention", "tile attention", "cross-attention", "transformers' other activations"]
 
 _FEATURES: dict[str, Feature] = {"past": "causal attention", "tile": "tile attention", "images": "cross-attention"}
 

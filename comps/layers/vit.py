@@ -1,8 +1,9 @@
 """What a vision transformer computes. Between the three parts its positions are added, and its rows merged."""
 
 from ..models.tower_spec import TowerSpec
+from . import Feature
 from .ops import Linear, Mlp, Norm, Ops, Rows
-from .transformer import Feature, Layer, features, mlp_features
+from .transformer import Layer, features, mlp_features
 
 
 def tower_features(spec: TowerSpec) -> frozenset[Feature]:

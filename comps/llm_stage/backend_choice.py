@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from ..common.errors import VlmeshError
-from ..layers.transformer import Feature, features
-from ..models.spec import DecoderSpec
+from ..layers import Feature
 from .backend_info import BACKENDS, BackendInfo
 from .precision import Quantization, Wanted
 
@@ -35,11 +34,6 @@ def needs_of_flags(quantization: Quantization | None, kv_cache: str, num_ranks: 
     return [need for need, applies in needs.items() if applies]
 
 
-def features_of(spec: DecoderSpec) -> frozenset[Feature]:
-    """Of all layers, since a stage may be given any of them."""
-    return frozenset(feature for layer in spec.layers for feature in features(layer))
-
-
 def able_backends(needs: Iterable[Need], asked: str | None = None) -> list[BackendInfo]:
     """In order of preference. If there is none, or the one asked for is not among them, a ValueError says why."""
     able, causes = list(BACKENDS.values()), list[str]()
@@ -54,9 +48,10 @@ def able_backends(needs: Iterable[Need], asked: str | None = None) -> list[Backe
     return [BACKENDS[asked]] if asked else able
 
 
-def choose_backend(asked: str | None, wanted: Wanted, num_ranks: int, spec: DecoderSpec) -> tuple[BackendInfo, str]:
+def choose_backend(
+    asked: str | None, wanted: Wanted, num_ranks: int, used: frozenset[Feature]
+) -> tuple[BackendInfo, str]:
     """The choice, and a note if another had to give way: the one that was asked for, or the usual one."""
-    used = features_of(spec)
     needs = [_need_of(feature) for feature in sorted(used)]
     needs += needs_of_flags(wanted.quantization, wanted.kv_cache, num_ranks, "cuda" if wanted.gpus else "cpu")
     if wanted.dtype == "float32":

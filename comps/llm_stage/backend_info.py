@@ -6,8 +6,7 @@ from typing import Literal
 
 from .. import kernels
 from ..common import host
-from ..layers import native
-from ..layers.transformer import Feature
+from ..layers import Feature, native
 from .precision import KvType, Precision, Quantization, Wanted, for_native, for_openvino, for_torch
 
 BackendName = Literal["native", "openvino", "torch"]

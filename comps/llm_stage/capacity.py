@@ -6,7 +6,9 @@ from typing import Literal
 from ..common import host
 from ..common.devices import GPU_RUNTIME_BYTES, Gpu
 from ..common.errors import VlmeshError
-from ..models.family import Float, Model
+from ..common.settings import Float
+from ..layers.decoder import features_of
+from ..models.family import Model
 from ..models.spec import DecoderSpec
 from ..v1.membership_pb2 import Capacity
 from .backend_choice import choose_backend
@@ -39,7 +41,7 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
     num_ranks = settings.tensor_parallel_size
     stored: Float | Literal["int8"] = "int8" if model.stored_int8 else model.stored_dtype
     wanted = Wanted(settings.dtype, settings.quantization, gpus, stored, settings.kv_cache_dtype)
-    backend, note = choose_backend(settings.backend, wanted, num_ranks, model.decoder)
+    backend, note = choose_backend(settings.backend, wanted, num_ranks, features_of(model.decoder))
     precision = backend.precision(wanted)
     if gpus:
         memory = int(min(gpu.memory_bytes for gpu in gpus) * settings.gpu_memory_utilization)

@@ -5,8 +5,7 @@ from typing import Literal
 
 from ..common import host
 from ..common.devices import Gpu
-from ..common.settings import DTypeName
-from ..models.family import Float
+from ..common.settings import DTypeName, Float
 
 Quantization = Literal["int8", "int4"]
 KvType = Float | Literal["int16", "int8"]

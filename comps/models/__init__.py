@@ -3,12 +3,13 @@
 import dataclasses
 
 from ..common.errors import VlmeshError
+from ..common.settings import Float
 from .checkpoint import Checkpoint
 from .config import Json, NoOpValues, refuse_unsupported
 from .families import codeshell, idefics3, mllama
 from .families.decoders import DECODERS, read_text_model
 from .families.internvl import hf, original
-from .family import Float, Model
+from .family import Model
 from .generation_config import with_generation_config
 from .plugins import Family, find_plugin, plugin_types
 from .sentence_modules import with_sentence_modules

@@ -7,12 +7,11 @@ from typing import Literal
 
 from pydantic import NonNegativeInt, PositiveInt
 
+from ..common.settings import Float
 from ..v1.sequence_pb2 import TileLayout
 from .chat_format import ChatFormat
 from .spec import EMBEDDING, HEAD, DecoderSpec
 from .tower_spec import PixelScale, TowerSpec
-
-Float = Literal["float32", "bfloat16", "float16"]
 
 
 class Vision(ABC):
