@@ -90,6 +90,7 @@ typedef struct {
     int32_t is_followed;  // by another call at once, so that the threads need not sleep in between
     const float *cos, *sin;
     const int32_t *num_past, *row_starts, *block_ids, *block_starts;
+    const uint8_t *is_wanted;  // for each row, or NULL for all. The others may stop after the last attention
 } Step;
 
 typedef struct Scratch Scratch;

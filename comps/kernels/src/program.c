@@ -5,6 +5,8 @@
 #include "attention.h"
 #include "product.h"
 
+#define MAX_GAP 5
+
 uint32_t source_checksum(void) { return SOURCE_CHECKSUM; }
 
 struct Scratch {
@@ -21,6 +23,7 @@ typedef struct {
     Scratch *scratch;
     const Step *step;
     int first_row, num_rows, num_pieces;
+    int num_skipped;  // rows of the slices' buffers that lie before `first_row`
 } Slice;
 
 static void *allocate(size_t count, size_t size) {
@@ -117,7 +120,7 @@ static int cut_pieces(Piece *pieces, const Step *step, int first_row, int num_ro
 }
 
 static float *rows_of(const Slice *slice, Value value) {
-    return value.buffer->data + (value.buffer->is_whole ? (size_t)slice->first_row * value.width : 0);
+    return value.buffer->data + (size_t)(value.buffer->is_whole ? slice->first_row : slice->num_skipped) * value.width;
 }
 
 static void run_norm(const Slice *slice, const Operation *op) {
@@ -165,17 +168,39 @@ static int run_tile_attention(const Slice *all, const Operation *op) {
     return 1;
 }
 
+static void run_operations(const Slice *slice, const Operation *first, const Operation *end) {
+    for (const Operation *op = first; op < end; op++) {
+        if (op->kind == MULTIPLY) run_product(slice, op);
+        else if (op->kind == ATTEND) run_attention(slice, op);
+        else run_norm(slice, op);
+    }
+}
+
+// Wanted rows that lie close together go as one run, since each run reads the weights again.
+static void run_wanted_rows(const Slice *slice, const Operation *first, const Operation *end) {
+    const uint8_t *is_wanted = slice->step->is_wanted + slice->first_row;
+    for (int start = 0, stop; start < slice->num_rows; start = stop) {
+        stop = start + 1;
+        if (!is_wanted[start]) continue;
+        for (int row = stop; row < smaller(stop + MAX_GAP, slice->num_rows); row++)
+            if (is_wanted[row]) stop = row + 1;
+        Slice run = *slice;
+        run.first_row += start, run.num_skipped = start, run.num_rows = stop - start;
+        run_operations(&run, first, end);
+    }
+}
+
 // Takes each slice through the operations from `first` up to `end`, none of which is an ATTEND_TILE.
 static void run_in_slices(Slice slice, const Operation *first, const Operation *end) {
+    // The tail writes to no slice's buffer, where one run's wider rows could overwrite the next run's input.
+    const Operation *tail = end;
+    while (slice.step->is_wanted && tail > first && tail[-1].kind != ATTEND && tail[-1].target.buffer->is_whole) tail--;
     for (; slice.first_row < slice.step->num_rows; slice.first_row += slice.num_rows) {
         slice.num_rows = even_part(slice.step->num_rows - slice.first_row, MAX_ROWS);
         if (slice.program->block_bytes)
             slice.num_pieces = cut_pieces(slice.scratch->pieces, slice.step, slice.first_row, slice.num_rows);
-        for (const Operation *op = first; op < end; op++) {
-            if (op->kind == MULTIPLY) run_product(&slice, op);
-            else if (op->kind == ATTEND) run_attention(&slice, op);
-            else run_norm(&slice, op);
-        }
+        run_operations(&slice, first, tail);
+        if (tail < end) run_wanted_rows(&slice, tail, end);
     }
 }
 

@@ -70,9 +70,12 @@ class Program:
         self._cache = reserve(num_blocks * self.block_bytes + CACHE_LINE)  # the kernels read whole vectors
         self._struct.cache, self._struct.num_blocks = ffi.from_buffer("uint8_t[]", self._cache), num_blocks
 
-    def __call__(self, rows: Array, step: Step | None = None, is_followed: bool = False) -> Array:
+    def __call__(
+        self, rows: Array, step: Step | None = None, wanted: list[int] | None = None, is_followed: bool = False
+    ) -> Array:
         """From float32 rows to float32 rows, which the next call may overwrite. All rows are one tile.
 
+        If only some rows are `wanted`, the others still fill the KV cache, but their results mean nothing.
         If it `is_followed` at once by another call, the threads stay awake for that.
         """
         if rows.shape[1:] != (self._width,):
@@ -82,6 +85,10 @@ class Program:
             self._buffers[number].data = ffi.from_buffer("float[]", array)
         arrays[self._first][:] = rows
         fields = self._step_fields(step, len(rows)) if self._rope_widths else {}  # which keep their arrays alive
+        if wanted is not None and len(set(wanted)) < len(rows):
+            is_wanted = np.zeros(len(rows), np.uint8)
+            is_wanted[wanted] = True
+            fields["is_wanted"] = ffi.from_buffer("uint8_t[]", is_wanted)
         struct = ffi.new("Step *", {"num_rows": len(rows), "is_followed": is_followed, **fields})
         outcome = self._kernels.library.program_run(self._kernels.pool, self._struct, self._scratch, struct)
         if outcome < 0:

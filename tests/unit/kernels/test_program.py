@@ -12,7 +12,7 @@ from vlmesh.common.rpc.tensors import BFLOAT16
 from vlmesh.kernels.library import Kernels
 from vlmesh.layers.native.buffers import assign_buffers
 from vlmesh.layers.native.packing import Packer
-from vlmesh.layers.native.program import Program
+from vlmesh.layers.native.program import Program, Step
 from vlmesh.layers.native.recorder import Recorder, Value
 from vlmesh.layers.ops import Linear, Mlp, Norm
 from vlmesh.layers.transformer import Layer
@@ -156,3 +156,23 @@ def test_rows_of_another_width_are_refused():
     weights, build = stack(TILE, 1)
     with pytest.raises(BadInputError, match="40 wide"):
         record(weights, 40, build)(rows(2, 1))
+
+
+@pytest.mark.parametrize("wanted", [[], [0], [400], [3, 5, 9, 60, 133, 134, 300]], ids=str)
+def test_rows_that_are_not_wanted_stop_early_and_change_no_other(wanted):
+    weights, build = stack(dataclasses.replace(TILE, mixer=Attention(4, 2, 12)), 2)
+    rows = np.random.default_rng(0).standard_normal((NUM_ROWS + 1, 40), np.float32)
+
+    def run(wanted):
+        """The step, and one more row that reads its keys and values."""
+        program, blocks, results = record(weights, 40, build), np.arange(13), []
+        program.allocate(len(blocks))
+        for start, end, own in ((0, NUM_ROWS, wanted), (NUM_ROWS, NUM_ROWS + 1, None)):
+            rope = np.ones((end - start, 12), np.float32)
+            step = Step(rope, rope, np.array([start]), np.array([0, end - start]), blocks, np.array([0, len(blocks)]))
+            results.append(program(rows[start:end], step, own).copy())
+        return np.concatenate(results)
+
+    is_equal = (run(wanted) == run(None)).all(axis=1)
+    assert is_equal[[*wanted, NUM_ROWS]].all()
+    assert not is_equal[200:300].any()

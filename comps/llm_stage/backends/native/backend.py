@@ -45,7 +45,7 @@ class NativeBackend(Backend):
         if wanted and not 0 <= min(wanted) <= max(wanted) < len(hidden):
             raise BadInputError("the step names a row that does not exist")
         step = Step(batch.cos, batch.sin, batch.num_past, batch.row_starts, batch.block_ids, batch.block_starts)
-        rows = self._layers(hidden, step, is_followed=bool(wanted))
+        rows = self._layers(hidden, step, wanted if self._head else None, is_followed=bool(wanted))
         if not self._head:
             return rows
         logits, states = self._head
