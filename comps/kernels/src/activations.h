@@ -4,7 +4,7 @@
 #include "matrix.h"
 
 // The most rows that go through a matrix together: enough to hide the reading of weights, few enough to stay cached.
-#define MAX_ROWS 192
+#define MAX_ROWS (REGISTERS > 16 ? 192 : 130)
 
 // One group of one row is one of these two, or for FLOATS its plain values.
 typedef struct {

@@ -162,7 +162,9 @@ INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arit
         else if (short_sums_fit((const RowBytes *)rows, height, tile->lengths[group]))
             add_short_cell(sums, cell, plane_bytes, (const RowBytes *)rows, tile->scratch, height);
         else {
-            Tile one_cell = {.block = {cell, plane_bytes, .num_groups = 1}, .rows = rows, .gains = tile->gains};
+            Tile one_cell = *tile;
+            one_cell.block.cells = cell, one_cell.block.num_groups = 1, one_cell.rows = rows;
+            one_cell.coming.num_planes = 0;
             multiply_any_tile(totals, &one_cell, height, BYTES, PACKED);
             continue;
         }

@@ -3,7 +3,7 @@
 
 #include "dots.h"
 
-#define BLOCK_BYTES 16384  // they stay in L1 while the rows pass
+#define BLOCK_BYTES (REGISTERS > 16 ? 16384 : 8192)  // they stay in L1 while the rows pass
 
 typedef struct {
     const Pool *pool;
