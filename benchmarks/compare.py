@@ -12,6 +12,7 @@ from suite import growth, machine, quality, small_print, speculation, text, visi
 from suite.report import new_parser, publish
 from suite.two_billion import scheduling, speed
 
+ROUNDS = 9
 PARTS = {
     "machine": machine.run,
     "text": text.run,
@@ -31,12 +32,14 @@ PARTS = {
 def main() -> None:
     parser = new_parser(__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART", help=f"Any of {', '.join(PARTS)}. Default: all.")
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
     arguments = parser.parse_args()
     if unknown := set(arguments.parts) - set(PARTS):
         parser.error(f"there is no part {unknown.pop()}")
     for name in arguments.parts or PARTS:
-        publish(name, PARTS[name](arguments.rounds), arguments.dry_run)
+        section = PARTS[name](arguments.rounds)
+        section.options = "" if arguments.rounds == ROUNDS else f"--rounds {arguments.rounds}"
+        publish(name, section, arguments.dry_run)
 
 
 if __name__ == "__main__":

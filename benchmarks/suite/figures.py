@@ -20,6 +20,8 @@ class Figure(list[float]):
         return Figure(a / b for a, b in zip(self, other, strict=True))
 
     def __format__(self, spec: str) -> str:
+        if len(self) == 1:
+            return f"{self.median:{spec}}"
         return f"{self.median:{spec}} ({min(self):{spec}} to {max(self):{spec}})"
 
 

@@ -23,6 +23,9 @@ class Section:
     hardware: str = ""
     """If it was not measured on this CPU."""
 
+    options: str = ""
+    """Of the command, where they are not its defaults."""
+
     def table(self, *header: str) -> list[list[str]]:
         """Append the rows to it."""
         self.tables.append([list(header), ["-"] * len(header)])
@@ -35,7 +38,8 @@ class Section:
             return "|" + "-|" * len(row) if set(row) == {"-"} else "| " + " | ".join(row) + " |"
 
         tables = ["".join(line(row) + "\n" for row in table) for table in self.tables]
-        return "\n".join([*tables, f"*{self.hardware or _hardware()}*\n"])
+        options = f"; `{self.options}`" if self.options else ""
+        return "\n".join([*tables, f"*{self.hardware or _hardware()}{options}*\n"])
 
 
 def _hardware() -> str:

@@ -1,4 +1,4 @@
-"""2B on two stages beside the released commit, llama.cpp and the machine's limits. It runs a third as many rounds."""
+"""2B on two stages beside the released commit, llama.cpp and the machine's limits."""
 
 import contextlib
 import functools
@@ -83,8 +83,10 @@ def _compare(
 ) -> dict[tuple[str, str], Figure]:
     with contextlib.ExitStack() as stack:
         rates = {name: stack.enter_context(entry) for name, entry in entries.items()}
-        turns = {(name, workload): rates[name][workload] for workload in workloads for name in rates}
-        figures = in_turns(-(-rounds // 3), turns, warm_up=False)
+        figures = {}
+        for workload in workloads:  # decoding is brief, and the memory's speed drifts within seconds
+            turns = {(name, workload): rates[name][workload] for name in rates}
+            figures |= in_turns(rounds if workload == DECODING else -(-rounds // 3), turns, warm_up=False)
     others = [name for name in entries if name != OURS]
     table = section.table(f"{title}, tokens/s", *workloads)
     table += [[name, *(f"{figures[name, w]:.1f}" for w in workloads)] for name in [OURS, *others]]
