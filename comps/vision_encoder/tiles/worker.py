@@ -49,6 +49,9 @@ class Worker:
         started = time.perf_counter()
         # Copies, or one tile in the cache could keep its whole batch alive.
         results = [rows.copy() for rows in self._tower.encode([job.tile.pixels for job in jobs])]
+        for job, rows in zip(jobs, results, strict=True):
+            if len(rows) != job.tile.num_rows:  # tiles that a cached prefix covers are skipped by this count
+                raise ValueError(f"the tower gave {len(rows)} rows for a tile that must have {job.tile.num_rows}")
         self.batch_seconds = time.perf_counter() - started
         metrics.BUSY.inc(self.batch_seconds)
         metrics.TILES.inc(sum(map(len, results)) // self._rows_per_tile)

@@ -13,13 +13,14 @@ from transformers.models.mllama.configuration_mllama import MllamaConfig
 from transformers.models.mllama.modeling_mllama import MllamaVisionModel
 
 from ...common.rpc.tensors import Array
+from ...layers.in_torch import to_tensor
 from ...models.checkpoint import Checkpoint
 from ...models.families.mllama import MllamaVision
 from ...v1.sequence_pb2 import TileLayout
 from .base import TowerOptions
 from .pixels import normalize, split
 from .scaler import Scaler
-from .torch_device import configure_torch, to_torch
+from .torch_device import configure_torch
 from .weights import Source, TowerWeights
 
 
@@ -65,7 +66,7 @@ class MllamaTower:
         whole = torch.nn.ModuleDict({"vision_model": tower, "multi_modal_projector": self._projector}).eval()
         shapes = {name: tuple(blank.shape) for name, blank in whole.state_dict().items()}
         self._weights = TowerWeights(checkpoint, vision.tensor_prefixes, shapes, lambda n: Source((n, f"model.{n}")))
-        state = {name: to_torch(self._weights.read(name)).to(self._device, self._dtype) for name in shapes}
+        state = {name: to_tensor(self._weights.read(name)).to(self._device, self._dtype) for name in shapes}
         whole.load_state_dict(state, assign=True)
 
     def cut(self, picture: Image, layout: TileLayout) -> list[Array]:

@@ -2,11 +2,9 @@
 
 import logging
 
-import numpy as np
 import torch
 
 from ...common.errors import VlmeshError
-from ...common.rpc.tensors import BFLOAT16, Array
 from ...models.family import Vision
 from ...planning.tower_precision import torch_dtype
 from .base import TowerOptions
@@ -27,9 +25,3 @@ def configure_torch(vision: Vision, options: TowerOptions) -> tuple[torch.device
     if (options.dtype, name) == ("bfloat16", "float16"):
         log.warning("%s has no bfloat16, so the vision tower runs in float16", torch.cuda.get_device_name(device))
     return device, getattr(torch, name)
-
-
-def to_torch(values: Array) -> torch.Tensor:
-    if values.dtype == BFLOAT16:
-        return torch.from_numpy(values.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(values)

@@ -1,7 +1,6 @@
 """A vision transformer in torch: for GPUs, for float32, and for what the native kernels lack."""
 
 from collections.abc import Callable
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,25 +9,20 @@ from torch.nn import functional
 from ...common.errors import VlmeshError
 from ...common.rpc.tensors import Array
 from ...layers import vit
+from ...layers.in_torch import ACTIVATIONS, to_tensor
 from ...layers.ops import Heads, Linear, Mlp, Norm
 from ...models.family import Vision
 from ...models.tower_spec import TowerSpec
 from .base import TowerOptions
 from .patches import PatchWeights, start_rows
 from .pixels import gain_and_offset
-from .torch_device import configure_torch, to_torch
+from .torch_device import configure_torch
 from .weights import TowerWeights
-
-_ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
-}
 
 
 def _activation(name: str) -> Callable[[Tensor], Tensor]:
-    if name in _ACTIVATIONS:
-        return _ACTIVATIONS[name]
+    if name in ACTIVATIONS:
+        return ACTIVATIONS[name]
     from transformers.activations import ACT2FN  # it takes seconds to import
 
     if name not in ACT2FN:
@@ -54,7 +48,7 @@ class TorchVit:
         self._gain, self._offset = (torch.from_numpy(values).to(self._device) for values in levels)
 
     def _load(self, values: Array) -> Tensor:
-        return to_torch(values).to(self._device, self._dtype)
+        return to_tensor(values).to(self._device, self._dtype)
 
     @torch.inference_mode()
     def __call__(self, patches: Array) -> Array:

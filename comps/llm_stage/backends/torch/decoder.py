@@ -15,6 +15,7 @@ from torch import Tensor
 from ....common import host
 from ....common.rpc.tensors import Array
 from ....layers.decoder import Head, Stack
+from ....layers.in_torch import to_tensor
 from ....models.spec import FINAL_NORM, FINAL_NORM_BIAS, HEAD
 from ...sampling.logits import HostLogits, Logits
 from ...weights import StageWeights
@@ -24,7 +25,7 @@ from .cross import ImageCache
 from .fallbacks import falling_back
 from .layers import Layers, load_layer
 from .ops import WIDENED_VALUES, Memory, Observer, TorchOps, run_layers
-from .transfers import download, to_tensor, upload
+from .transfers import download, upload
 
 if TYPE_CHECKING:  # a torch for CPUs comes without Triton
     from .cuda.fused import Fused

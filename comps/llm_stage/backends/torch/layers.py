@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....layers.in_torch import to_tensor
 from ....layers.transformer import Layer
 from ....models.spec import DecoderSpec
 from ....planning.footprint import OFFLOAD_SLOTS
 from ...weights import StageWeights
-from .transfers import to_tensor
 
 Tensors = dict[str, Tensor]
 """One layer's, by `key_of` their modules and then .weight or .bias."""

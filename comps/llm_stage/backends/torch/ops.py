@@ -10,6 +10,7 @@ from torch import Tensor, distributed
 from torch.nn import functional
 
 from ....common.rpc.tensors import Array
+from ....layers.in_torch import ACTIVATIONS
 from ....layers.ops import Heads, ImageOps, Linear, Mlp, Norm
 from ....layers.transformer import Layer
 from ..base import Batch
@@ -18,11 +19,6 @@ from .cross import ImageCache
 from .layers import Tensors, key_of
 from .transfers import upload, upload_aside
 
-ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "silu": functional.silu,
-    "gelu": functional.gelu,
-    "gelu_tanh": functools.partial(functional.gelu, approximate="tanh"),
-}
 WIDENED_VALUES = 1 << 20
 
 _CPU_MLP_ROWS = 256  # the MLP has by far the largest activations, and a CPU gains little from more rows at once

@@ -6,18 +6,11 @@ They go through pinned memory from torch's cache, which reuses a buffer only onc
 import functools
 from collections.abc import Callable
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from ....common.rpc.tensors import BFLOAT16, Array
-
-
-def to_tensor(array: Array) -> Tensor:
-    """It shares the array's memory."""
-    if array.dtype == BFLOAT16:
-        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+from ....layers.in_torch import to_tensor
 
 
 def upload(array: Array, device: torch.device) -> Tensor:

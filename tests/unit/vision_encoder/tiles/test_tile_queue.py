@@ -114,6 +114,8 @@ async def test_the_tower_gets_whole_batches_and_a_tile_that_it_fails_on_costs_on
     with pytest.raises(ValueError, match="no such shape"):
         await bad
     assert (len(await good), sizes) == (7, [4, 1, 1, 1, 1, 4])
+    with pytest.raises(ValueError, match="gave 4 rows for a tile that must have 5"):
+        await queue.encode([Tile("y", np.zeros((1, 1, 3)), 5, "")], ())
     worker.cancel()
 
 
