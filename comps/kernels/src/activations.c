@@ -49,9 +49,9 @@ void normalize(float *to, const float *from, int width, Norm norm, float epsilon
 INLINE float choose_scale(RowBytes *to, const Floats x[GROUP_VECTORS], Arithmetic arithmetic) {
     float peak = largest_magnitude(x) + 1e-18f, scale = peak * (1.0f / ACTIVATION_LIMIT);
 #if SHORT_SUMS
-    float length = span_length(x), fitting = length * (1.0f / USUAL_LENGTH);
+    float length = span_length(x, 0), fitting = length * (1.0f / USUAL_LENGTH);
     if (arithmetic == SHORT_BYTES && fitting < 1.2f * scale) scale = fitting > scale ? fitting : scale;
-    to->length = rounded_length(length / scale);
+    to->lengths[0] = rounded_length(length / scale), to->lengths[1] = rounded_length(span_length(x, 1) / scale);
 #endif
     to->scale = scale;
     return 1 / scale;
@@ -65,9 +65,12 @@ static void store_bytes(RowBytes *to, const Floats x[GROUP_VECTORS], float gain)
         sums = dot(sums, splat_int(0x01010101), bytes);
 #if SHORT_SUMS
         HalfWords offsets = -(HalfWords)dot_short(splat_int(0), splat_int(WEIGHT_ZERO * 0x01010101u), bytes);
-        UNROLLED for (int i = 1; i < SPAN; i *= 2) offsets += (HalfWords)swap_lanes((Floats)offsets, i);
-        UNROLLED for (int i = 0; i < LANES; i += SPAN)
-            to->span_offsets[(v * LANES / 4 + i) / SPAN] = ((Words)offsets)[i];
+        UNROLLED for (int span = 2; span <= SPAN; span *= 2) {
+            offsets += (HalfWords)swap_lanes((Floats)offsets, span / 2);
+            int32_t *of_tier = to->span_offsets + (span < SPAN) * NUM_SPANS;
+            if (span >= SPAN / 2)
+                UNROLLED for (int i = 0; i < LANES; i += span) of_tier[(v * LANES / 4 + i) / span] = ((Words)offsets)[i];
+        }
 #endif
     }
     to->offset = -WEIGHT_ZERO * total_of_ints(sums);

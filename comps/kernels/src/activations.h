@@ -6,14 +6,16 @@
 // The most rows that go through a matrix together: enough to hide the reading of weights, few enough to stay cached.
 #define MAX_ROWS (REGISTERS > 16 ? 192 : 130)
 
+#define NUM_SPANS (GROUP / 4 / SPAN)
+
 // One group of one row is one of these two, or for FLOATS its plain values.
 typedef struct {
     int8_t values[GROUP];
     float scale;
     int32_t offset;  // takes away what WEIGHT_ZERO adds to a product with these values
 #if SHORT_SUMS
-    int32_t span_offsets[GROUP / 4 / SPAN];  // the same for each short sum
-    int32_t length;                          // above their `span_length`
+    int32_t span_offsets[3 * NUM_SPANS];  // the same for each short sum of the first tier, and then of the second
+    uint16_t lengths[NUM_TIERS];          // above their `span_length`
 #endif
 } RowBytes;
 

@@ -88,22 +88,25 @@ INLINE void add_strips(Ints sums[][2], const uint8_t *strip, size_t stride, cons
 }
 
 #if SHORT_SUMS
-INLINE int short_sums_fit(const RowBytes *rows, int height, int length) {
-    UNROLLED for (int r = 0; r < height; r++)
-        if (__builtin_expect(rows[r].length * length > INT16_MAX, 0)) return 0;
-    return 1;
+INLINE int short_sums_fit(const RowBytes *rows, int height, const uint16_t *lengths, int tier) {
+    int bits = 0;
+    UNROLLED for (int r = 0; r < height; r++) bits |= rows[r].lengths[tier] * lengths[tier];
+    return bits <= INT16_MAX;
 }
 
 INLINE void add_short_cell(Ints sums[][2], const uint8_t *cell, size_t plane_bytes, const RowBytes *rows, Ints *scratch,
-                           int height) {
-    UNROLLED for (int first = 0; first < NUM_PLANES; first += SPAN, cell += SPAN * plane_bytes) {
-        UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = word_at(rows[r].span_offsets, first / SPAN);
-        add_strips(sums, cell, plane_bytes, rows->values + 4 * first, SPAN, (Floats[2]){0}, NULL, height, SHORT_BYTES,
+                           int height, int tier) {
+    const int span = SPAN >> tier;
+    UNROLLED for (int first = 0; first < NUM_PLANES; first += span, cell += span * plane_bytes) {
+        UNROLLED for (int r = 0; r < height; r++)
+            sums[r][0] = sums[r][1] = word_at(rows[r].span_offsets, tier * NUM_SPANS + first / span);
+        add_strips(sums, cell, plane_bytes, rows->values + 4 * first, span, (Floats[2]){0}, NULL, height, SHORT_BYTES,
                    PACKED);
         UNROLLED for (int i = 0; i < 2 * height; i++) {
             Ints wide = add_halves(sums[i / 2][i % 2]);
-            if (first) sums[i / 2][i % 2] = (Ints)((Words)wide + (Words)scratch[i]);
-            else scratch[i] = wide;
+            if (first) wide = (Ints)((Words)wide + (Words)scratch[i]);
+            if (first + span < NUM_PLANES) scratch[i] = wide;
+            else sums[i / 2][i % 2] = wide;
         }
         __asm__ volatile("" ::: "memory");  // else the compiler holds on to these, and spills what the loop needs
     }
@@ -159,8 +162,10 @@ INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arit
         if (arithmetic != SHORT_BYTES)
             add_cell(sums, cell, plane_bytes, rows, gains, turned, height, arithmetic, source);
 #if SHORT_SUMS
-        else if (short_sums_fit((const RowBytes *)rows, height, tile->lengths[group]))
-            add_short_cell(sums, cell, plane_bytes, (const RowBytes *)rows, tile->scratch, height);
+        else if (short_sums_fit((const RowBytes *)rows, height, tile->lengths + group * NUM_TIERS, 0))
+            add_short_cell(sums, cell, plane_bytes, (const RowBytes *)rows, tile->scratch, height, 0);
+        else if (short_sums_fit((const RowBytes *)rows, height, tile->lengths + group * NUM_TIERS, 1))
+            add_short_cell(sums, cell, plane_bytes, (const RowBytes *)rows, tile->scratch, height, 1);
         else {
             Tile one_cell = *tile;
             one_cell.block.cells = cell, one_cell.block.num_groups = 1, one_cell.rows = rows;

@@ -106,7 +106,8 @@ static float pack_rounded(uint32_t *word, uint16_t *lengths, const Packing *job,
         read_group(x, job, row, group);
         rotate(x, x);
         for (int i = 0; i < GROUP_VECTORS; i++) x[i] *= 127 / peak;
-        if (arithmetic_of(matrix) == SHORT_BYTES) raise_to(lengths + group, rounded_length(span_length(x)));
+        for (int tier = 0; arithmetic_of(matrix) == SHORT_BYTES && tier < NUM_TIERS; tier++)
+            raise_to(lengths + group * NUM_TIERS + tier, rounded_length(span_length(x, tier)));
         (matrix->bits == 8 ? pack_bytes : pack_nibbles)(word, plane_bytes(matrix) / sizeof *word, x);
     }
     return peak / 127 + poison;

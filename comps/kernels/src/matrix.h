@@ -27,7 +27,9 @@
 #define WEIGHTS_LENGTH 65536
 #define ROW_LENGTH 32700
 // With SHORT_SUMS, the 16 bytes that SPAN strips have in half a word share a sum of 16 bits, where their lengths allow.
+// Trained weights and their activations are often too long for that, and then half as many share one: a second tier.
 #define SPAN 8
+#define NUM_TIERS 2
 
 // WEIGHT_ZERO plus and minus the levels that round a normal distribution with the least error.
 #define EIGHT_LEVELS(sign)                                                                                  \
@@ -77,20 +79,21 @@ INLINE PanelHead *head_at(const Matrix *matrix, int panel) {
     return (PanelHead *)(matrix->data + num_planes(matrix) * plane_bytes(matrix)) + panel;
 }
 
-// For each cell of a panel, the greatest `span_length` among its rows. Only SHORT_BYTES has these.
+// For each cell of a panel and each tier, the greatest `span_length` among its rows. Only SHORT_BYTES has these.
 INLINE uint16_t *lengths_at(const Matrix *matrix, int panel) {
-    int count = arithmetic_of(matrix) == SHORT_BYTES ? num_groups(matrix) : 0;
+    int count = arithmetic_of(matrix) == SHORT_BYTES ? num_groups(matrix) * NUM_TIERS : 0;
     return (uint16_t *)head_at(matrix, num_panels(matrix)) + (size_t)panel * count;
 }
 
 // The greatest length among those values of a group that share a short sum, in the order of `to_nearest_bytes`.
-INLINE float span_length(const Floats x[GROUP_VECTORS]) {
+INLINE float span_length(const Floats x[GROUP_VECTORS], int tier) {
     Floats longest = splat(0);
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 4) {
         Floats squares = x[v] * x[v];
         UNROLLED for (int i = 1; i < 4; i++) squares = multiply_add(x[v + i], x[v + i], squares);
         squares += swap_lanes(squares, 1);
-        longest = maximum(longest, squares + swap_lanes(squares, 4));
+        if (!tier) squares += swap_lanes(squares, 4);
+        longest = maximum(longest, squares);
     }
     return __builtin_sqrtf(largest(longest));
 }

@@ -4,6 +4,7 @@
 #include "dots.h"
 
 #define BLOCK_BYTES (REGISTERS > 16 ? 16384 : 8192)  // they stay in L1 while the rows pass
+#define FEW_TILES (REGISTERS > 16 ? 2 : 8)
 
 typedef struct {
     const Pool *pool;
@@ -97,13 +98,13 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
     Tile tile = {.group_stride = num_rows * row_bytes, .gains = head_at(matrix, index)->gains, .scratch = scratch};
     Block coming = block_at((Panel){matrix, index}, 0);
     for (int group = 0, is_last = 0; !is_last; group += tile.block.num_groups) {
-        tile.block = coming, tile.lengths = lengths_at(matrix, index) + group;
+        tile.block = coming, tile.lengths = lengths_at(matrix, index) + group * NUM_TIERS;
         is_last = group + tile.block.num_groups == num_groups(matrix);
         coming = is_last ? block_at(next, 0) : block_at((Panel){matrix, index}, group + tile.block.num_groups);
         tile.coming = coming;
         // With few rows the first tile's own fetching is quicker, as long as it runs on into the next block.
         int runs_on = coming.cells == tile.block.cells + tile.block.num_groups * tile.block.part_bytes;
-        int planes_left = num_tiles <= 2 && runs_on ? 0 : coming.num_planes, share = divide_up(planes_left, num_tiles);
+        int planes_left = num_tiles <= FEW_TILES && runs_on ? 0 : coming.num_planes, share = divide_up(planes_left, num_tiles);
         for (int row = 0, height = first_height; row < num_rows; row += height) {
             if (row) height = num_rows - row >= 2 * tallest ? tallest : even_part(num_rows - row, tallest);
             if (is_last && job->panels_per_task == 1)
