@@ -38,7 +38,7 @@ def light(tmp_path):
 
 
 def last_words(install, *arguments, **variables):
-    command = [install.python, "-m", "vlmesh", *map(str, arguments)]
+    command = [install.python, "-P", "-m", "vlmesh", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables, timeout=120)
     assert done.returncode == 1 and "Traceback" not in done.stderr, done.stderr
     return done.stderr.splitlines()[-1].removeprefix(ERROR_PREFIX)
@@ -50,7 +50,7 @@ def megabytes(folder):
 
 def test_it_answers_about_a_picture(light, tiny_vlm):
     assert megabytes(light.package.parent) < 500  # uv, pip and byte code come on top
-    with serve(tiny_vlm, program=[light.python, "-m", "vlmesh"]) as api:
+    with serve(tiny_vlm, program=[light.python, "-P", "-m", "vlmesh"]) as api:
         first, second = (token_ids(api.chat([user(noise(64, 64, seed), "What is it?")])) for seed in (1, 2))
     assert len(first) == 8 and first != second
 
@@ -81,7 +81,7 @@ def test_it_adds_what_a_variable_needs_and_no_more(light, tiny_text):
         INSTALL_COMMAND: shlex.join([sys.executable, "-c", INSTALLER, str(site)]),
         "VLMESH_BACKEND": "openvino",
     }
-    with serve(tiny_text, "--pipeline-parallel-size 1", variables, program=[light.python, "-m", "vlmesh"]) as api:
+    with serve(tiny_text, "--pipeline-parallel-size 1", variables, program=[light.python, "-P", "-m", "vlmesh"]) as api:
         assert [stage["backend"] for stage in api.members("llm-stage")] == ["openvino"]
     assert (site / "asked.txt").read_text() == "openvino"
 
