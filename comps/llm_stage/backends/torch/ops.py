@@ -202,10 +202,14 @@ class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
     def _norm_heads(self, heads: Tensor, norm: Norm | None) -> Tensor:
         return self.norm(heads, norm) if norm else heads
 
-    def _product(self, x: Tensor, linear: Linear) -> Tensor:
-        weight, bias = self._weights(*linear.modules)
+    def _product(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
+        """Every product but the experts' is taken here. The result may take the place of `add_to`."""
+        return self._multiply(x, *self._weights(*linear.modules), add_to)
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
         product = _multiply(x, weight)
-        return product if bias is None else product.add_(bias)
+        product = product if bias is None else product.add_(bias)
+        return product if add_to is None else add_to + product
 
     def _finish(self, result: Tensor, linear: Linear, part: str, add_to: Tensor | None) -> Tensor:
         """The product that ranks sum is also the one that ends a branch of the layer."""

@@ -21,10 +21,9 @@ class FusedOps(TorchOps):
         return rows.norm(x, *self._weights(norm.module), norm.spec.eps)
 
     def linear(self, x: Tensor, linear: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
-        weight, bias = self._weights(*linear.modules)
-        if add_to is None or bias is not None or self._memory.num_ranks > 1:
+        if self._memory.num_ranks > 1:
             return super().linear(x, linear, norm, add_to)
-        return add_to.addmm_(self.norm(x, norm) if norm else x, weight.T)
+        return self._product(self.norm(x, norm) if norm else x, linear, add_to)
 
     def mlp(self, x: Tensor, mlp: Mlp, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         inner = rows.activate(self.linear(x, mlp.up, norm), mlp.activation, len(mlp.up.modules))
@@ -36,3 +35,8 @@ class FusedOps(TorchOps):
         gains = [self._weights(norm.module)[0] for norm in (heads.query_norm, heads.key_norm) if norm]
         cache.fill_cache(qkv, pages, tables.slots, tables.rope, heads.spec, gains)
         return attention.attend(qkv, pages, tables.tasks, heads.spec, self._memory.block_size, *tables.tilings)
+
+    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+        if add_to is None or bias is not None:
+            return super()._multiply(x, weight, bias, add_to)
+        return add_to.addmm_(x, weight.T)
