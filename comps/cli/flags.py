@@ -22,6 +22,7 @@ from .help_groups import groups
 S = TypeVar("S", bound=Settings)
 
 _METAVARS = {"ByteSize": "SIZE", "int": "N", "float": "N", "Path": "PATH"}
+_ADAPTERS = "lora_modules"
 _SECRET_NAMES = ("url", "token", "key", "password", "secret", "env", "endpoint")
 
 
@@ -36,7 +37,11 @@ def variable(name: str) -> str:
 
 def _is_repeated(kind: type[Settings], name: str) -> bool:
     annotation = kind.model_fields[name].annotation
-    return list in map(typing.get_origin, (annotation, *typing.get_args(annotation)))
+    return name == _ADAPTERS or list in map(typing.get_origin, (annotation, *typing.get_args(annotation)))
+
+
+def _as_text(value: object) -> str:
+    return json.dumps(value, default=str) if isinstance(value, dict) else str(value)
 
 
 def as_typed(kind: type[Settings], options: Mapping[str, object], what: str) -> dict[str, Any]:
@@ -50,9 +55,9 @@ def as_typed(kind: type[Settings], options: Mapping[str, object], what: str) -> 
             known = [field if "_" in key else flag(field).removeprefix("--") for field in kind.model_fields]
             raise no_such(what, key, known)
         if isinstance(value, list | tuple):
-            given[name] = list(map(str, value)) if _is_repeated(kind, name) else ",".join(map(str, value))
+            given[name] = list(map(_as_text, value)) if _is_repeated(kind, name) else ",".join(map(str, value))
         elif value is not None:
-            given[name] = json.dumps(value) if isinstance(value, dict) else str(value)
+            given[name] = _as_text(value)
     return given
 
 
@@ -88,7 +93,7 @@ def _variable_read(kind: type[Settings], name: str) -> str:
 
 def _shown(value: object) -> str:
     """A URL may be given to any flag by mistake."""
-    text = str(value)
+    text = " ".join(map(str, value)) if isinstance(value, list) else str(value)
     return mask_url(text) if "://" in text or re.search(r":[^@]*@", text) else text
 
 
@@ -156,9 +161,11 @@ class Parser(argparse.ArgumentParser):
             options["action"] = argparse.BooleanOptionalAction if field.default else "store_true"
         else:
             options["action"] = "append" if _is_repeated(self._kind, name) else "store"
-            if not re.fullmatch(r"\{.*\}", options["metavar"]):  # which lists the choices
+            if name == _ADAPTERS:
+                options["metavar"] = "NAME=PATH ..."
+            elif not re.fullmatch(r"\{.*\}", options["metavar"]):  # which lists the choices
                 options["metavar"] = next((v for k, v in _METAVARS.items() if k in options["metavar"]), "TEXT")
-            if field.default not in (None, "", []):
+            if field.default not in (None, "", [], {}):
                 shown = field.default.human_readable() if isinstance(field.default, ByteSize) else field.default
                 text += f" Default: {shown}."
         options.update(dest=name, help=text.replace("%", "%%"))
@@ -173,10 +180,13 @@ class Parser(argparse.ArgumentParser):
         rest = iter(words)
         attached: list[str] = []
         objects: dict[str, dict[str, object]] = {}
-        has_model = has_names = False
+        has_model = has_names = has_adapters = False
         for word in rest:
             if word == "--":
                 return attached + ([word, *last] if (last := list(rest)) else [])
+            if has_adapters and not word.startswith("-") and (has_model or "=" in word or word.startswith("{")):
+                attached.append(f"{flag(_ADAPTERS)}={word}")
+                continue
             if word == "-" or not word.startswith("-"):
                 attached.append(f"--served-model-name={word}" if has_model and has_names else word)
                 has_model, has_names = True, has_model and has_names
@@ -190,6 +200,7 @@ class Parser(argparse.ArgumentParser):
             attached.append(name if value is None else f"{name}={value}")
             has_model = has_model or name in ("--model", "--config")
             has_names = name == "--served-model-name" and _is_repeated(self._kind, "served_model_name")
+            has_adapters = name == flag(_ADAPTERS)
         return attached
 
     def _known(self, spelled: str) -> tuple[str, str]:

@@ -11,7 +11,8 @@ _FEWEST_TO_GROUP = 30
 
 # A heading takes the fields that it names, else those of the classes that it names, else those of its packages.
 _HEADINGS = {
-    "the model": "ModelOptions PrecisionOptions tokenizer served_model_name skip_tokenizer_init",
+    "the model": "ModelOptions PrecisionOptions tokenizer served_model_name skip_tokenizer_init "
+    "enable_lora lora_modules",
     "stages, devices and memory": "llm_stage DeviceOptions DeviceSettings ThreadOptions LayoutOptions layer_split",
     "batching": "scheduler",
     "pictures": "vision_encoder MediaOptions limit_mm_per_prompt max_resident_images",

@@ -67,6 +67,12 @@ class VllmOptions(Settings):
     attention_backend: str | None = Field(None, description="No effect: --backend decides the kernels.")
     compilation_config: str | None = Field(None, description="No effect: --backend decides the kernels.")
     seed: int | None = Field(None, description="No effect: a request that should repeat gives its own seed.")
+    max_lora_rank: int | None = Field(None, description="No effect: each adapter is held at its own rank.")
+    max_loras: int | None = Field(None, description="No effect: a step may mix all adapters.")
+    max_cpu_loras: int | None = Field(None, description="No effect: all adapters stay loaded.")
+    lora_dtype: str | None = Field(None, description="No effect: --dtype and the back end decide.")
+    lora_extra_vocab_size: int | None = Field(None, description="No effect: an adapter that adds tokens is refused.")
+    fully_sharded_loras: bool = Field(False, description="No effect: ranks cut an adapter as they cut its weights.")
 
 
 def _device_sizes(value: object) -> object:

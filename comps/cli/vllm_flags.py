@@ -6,7 +6,6 @@ from typing import Any
 SHORT = {"--pipeline-parallel-size": "-pp", "--tensor-parallel-size": "-tp", "--quantization": "-q", "--help": "-h"}
 
 _SECOND_MESH = "start a mesh for each replica"
-_MERGE = "merge the adapter into its base model"
 _PER_REQUEST = "send sampling parameters with each request, or edit generation_config.json in a copy of the model"
 _EDIT = "edit config.json in a copy of the model"
 
@@ -15,8 +14,7 @@ INSTEAD = {
     "-dp": _SECOND_MESH,
     "--download-dir": "set HF_HUB_CACHE",
     "--hf-token": "set HF_TOKEN",
-    "--enable-lora": _MERGE,
-    "--lora-modules": _MERGE,
+    "--default-mm-loras": "give the adapter to --lora-modules, and name it as `model` in each request",
     "--generation-config": _PER_REQUEST,
     "--override-generation-config": _PER_REQUEST,
     "--default-chat-template-kwargs": "send chat_template_kwargs with each request",

@@ -4,6 +4,7 @@ from typing import Literal, Self
 
 from pydantic import ByteSize, Field, model_validator
 
+from ..common.lora_modules import LoraModules
 from ..common.settings import (
     DeviceSettings,
     GrpcServiceSettings,
@@ -43,6 +44,12 @@ class StageOptions(Settings):
     )
     weight_cache_size: ByteSize = Field(
         ByteSize(32 << 30), ge=0, description="The most that packed weights take on disk, as in 32GiB. 0 keeps none."
+    )
+    enable_lora: bool = Field(False, description="As in vLLM. --lora-modules is enough without it.")
+    lora_modules: LoraModules = Field(
+        {},
+        description="LoRA adapters, each as NAME=PATH with a folder or a hub name. A request chooses one by giving its "
+        "NAME as `model`.",
     )
     step_timeout: float = Field(600, gt=0, description="Seconds after which a step counts as hung and its stage exits.")
     embed_timeout: float = Field(

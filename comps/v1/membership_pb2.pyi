@@ -157,7 +157,14 @@ class Workload(_message.Message):
     def __init__(self, max_step_tokens: _Optional[int] = ..., max_num_seqs: _Optional[int] = ..., context: _Optional[int] = ..., max_cross_rows: _Optional[int] = ..., max_run_rows: _Optional[int] = ...) -> None: ...
 
 class StageStatus(_message.Message):
-    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images", "spare", "preloaded", "load_seconds", "step_version", "arithmetic", "fallbacks", "features", "num_window_blocks", "num_states", "last_layers", "mirror", "copies")
+    __slots__ = ("backend", "capacity", "devices", "host_id", "cpus", "num_threads", "index", "epoch", "layers", "weight_bytes", "kv_cache_bytes", "num_blocks", "last_step_received", "last_step_finished", "busy_seconds", "num_images", "spare", "preloaded", "load_seconds", "step_version", "arithmetic", "fallbacks", "features", "num_window_blocks", "num_states", "last_layers", "mirror", "copies", "adapters")
+    class AdaptersEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     BACKEND_FIELD_NUMBER: _ClassVar[int]
     CAPACITY_FIELD_NUMBER: _ClassVar[int]
     DEVICES_FIELD_NUMBER: _ClassVar[int]
@@ -186,6 +193,7 @@ class StageStatus(_message.Message):
     LAST_LAYERS_FIELD_NUMBER: _ClassVar[int]
     MIRROR_FIELD_NUMBER: _ClassVar[int]
     COPIES_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     backend: str
     capacity: Capacity
     devices: _containers.RepeatedScalarFieldContainer[str]
@@ -214,7 +222,8 @@ class StageStatus(_message.Message):
     last_layers: LayerRange
     mirror: MirrorProgress
     copies: _containers.RepeatedCompositeFieldContainer[MirrorCopy]
-    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ..., spare: _Optional[bool] = ..., preloaded: _Optional[_Union[LayerRange, _Mapping]] = ..., load_seconds: _Optional[float] = ..., step_version: _Optional[int] = ..., arithmetic: _Optional[_Union[_tensor_pb2.DType, str]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., features: _Optional[_Iterable[str]] = ..., num_window_blocks: _Optional[int] = ..., num_states: _Optional[int] = ..., last_layers: _Optional[_Union[LayerRange, _Mapping]] = ..., mirror: _Optional[_Union[MirrorProgress, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[MirrorCopy, _Mapping]]] = ...) -> None: ...
+    adapters: _containers.ScalarMap[str, str]
+    def __init__(self, backend: _Optional[str] = ..., capacity: _Optional[_Union[Capacity, _Mapping]] = ..., devices: _Optional[_Iterable[str]] = ..., host_id: _Optional[str] = ..., cpus: _Optional[_Iterable[int]] = ..., num_threads: _Optional[int] = ..., index: _Optional[int] = ..., epoch: _Optional[int] = ..., layers: _Optional[_Union[LayerRange, _Mapping]] = ..., weight_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., num_blocks: _Optional[int] = ..., last_step_received: _Optional[int] = ..., last_step_finished: _Optional[int] = ..., busy_seconds: _Optional[float] = ..., num_images: _Optional[int] = ..., spare: _Optional[bool] = ..., preloaded: _Optional[_Union[LayerRange, _Mapping]] = ..., load_seconds: _Optional[float] = ..., step_version: _Optional[int] = ..., arithmetic: _Optional[_Union[_tensor_pb2.DType, str]] = ..., fallbacks: _Optional[_Iterable[str]] = ..., features: _Optional[_Iterable[str]] = ..., num_window_blocks: _Optional[int] = ..., num_states: _Optional[int] = ..., last_layers: _Optional[_Union[LayerRange, _Mapping]] = ..., mirror: _Optional[_Union[MirrorProgress, _Mapping]] = ..., copies: _Optional[_Iterable[_Union[MirrorCopy, _Mapping]]] = ..., adapters: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class MirrorProgress(_message.Message):
     __slots__ = ("address", "lag_bytes", "lag_seconds", "caught_up", "error")
@@ -373,7 +382,7 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class Mesh(_message.Message):
-    __slots__ = ("epoch", "unavailable", "model", "members", "load", "store", "steps_in_flight", "recovery_timeout_s", "takes_cache_salt")
+    __slots__ = ("epoch", "unavailable", "model", "members", "load", "store", "steps_in_flight", "recovery_timeout_s", "takes_cache_salt", "adapters")
     EPOCH_FIELD_NUMBER: _ClassVar[int]
     UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
     MODEL_FIELD_NUMBER: _ClassVar[int]
@@ -383,6 +392,7 @@ class Mesh(_message.Message):
     STEPS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     RECOVERY_TIMEOUT_S_FIELD_NUMBER: _ClassVar[int]
     TAKES_CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
     epoch: int
     unavailable: str
     model: Model
@@ -392,7 +402,18 @@ class Mesh(_message.Message):
     steps_in_flight: int
     recovery_timeout_s: float
     takes_cache_salt: bool
-    def __init__(self, epoch: _Optional[int] = ..., unavailable: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., store: _Optional[str] = ..., steps_in_flight: _Optional[int] = ..., recovery_timeout_s: _Optional[float] = ..., takes_cache_salt: _Optional[bool] = ...) -> None: ...
+    adapters: _containers.RepeatedCompositeFieldContainer[Adapter]
+    def __init__(self, epoch: _Optional[int] = ..., unavailable: _Optional[str] = ..., model: _Optional[_Union[Model, _Mapping]] = ..., members: _Optional[_Iterable[_Union[Member, _Mapping]]] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., store: _Optional[str] = ..., steps_in_flight: _Optional[int] = ..., recovery_timeout_s: _Optional[float] = ..., takes_cache_salt: _Optional[bool] = ..., adapters: _Optional[_Iterable[_Union[Adapter, _Mapping]]] = ...) -> None: ...
+
+class Adapter(_message.Message):
+    __slots__ = ("name", "digest", "unavailable")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    digest: str
+    unavailable: str
+    def __init__(self, name: _Optional[str] = ..., digest: _Optional[str] = ..., unavailable: _Optional[str] = ...) -> None: ...
 
 class Model(_message.Message):
     __slots__ = ("name", "revision", "max_model_len", "vocab_size", "stop_token_ids", "takes_images", "takes_text", "sampling_defaults", "logit_bias", "max_new_tokens", "max_length", "pooling", "unnormalised", "max_positions", "embeds_images", "requested_revision")

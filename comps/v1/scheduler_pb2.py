@@ -25,23 +25,23 @@ _sym_db = _symbol_database.Default()
 from vlmesh.v1 import sequence_pb2 as vlmesh_dot_v1_dot_sequence__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vlmesh/v1/scheduler.proto\x12\tvlmesh.v1\x1a\x18vlmesh/v1/sequence.proto\"\x97\x03\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12\x12\n\noutput_ids\x18\x03 \x03(\r\x12$\n\x06images\x18\x04 \x03(\x0b\x32\x14.vlmesh.v1.ImageSpan\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.vlmesh.v1.Sampling\x12\x12\n\nmax_tokens\x18\x06 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x0f\n\x07resumed\x18\x08 \x01(\x08\x12\x10\n\x08isolated\x18\t \x01(\x08\x12\x13\n\x0bmay_shorten\x18\n \x01(\x08\x12\x1f\n\x05rules\x18\x0b \x01(\x0b\x32\x10.vlmesh.v1.Rules\x12\x17\n\x0fprompt_logprobs\x18\x0c \x01(\x08\x12#\n\x07pooling\x18\r \x01(\x0e\x32\x12.vlmesh.v1.Pooling\x12$\n\x04\x66\x65\x65\x64\x18\x0e \x01(\x0b\x32\x16.vlmesh.v1.FeedAddress\x12\x12\n\ncache_salt\x18\x0f \x01(\t\"G\n\x0b\x46\x65\x65\x64\x41\x64\x64ress\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\x04\x12\x16\n\x0ewants_activity\x18\x03 \x01(\x08\"\xe0\x02\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.vlmesh.v1.FinishReason\x12\x19\n\x11num_cached_tokens\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12%\n\x08logprobs\x18\x06 \x03(\x0b\x32\x13.vlmesh.v1.Logprobs\x12,\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x13.vlmesh.v1.Logprobs\x12\x11\n\tembedding\x18\x08 \x03(\x02\x12\x0b\n\x03\x66\x65\x64\x18\t \x01(\x08\x12\x0b\n\x03tag\x18\n \x01(\x04\x12\x0f\n\x07version\x18\x0b \x01(\r\x12\x15\n\rlimits_tokens\x18\x0c \x01(\x08\x12%\n\x08\x61\x63tivity\x18\r \x01(\x0e\x32\x13.vlmesh.v1.Activity*f\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x14\n\x10\x41\x43TIVITY_WAITING\x10\x01\x12\x15\n\x11\x41\x43TIVITY_ENCODING\x10\x02\x12\x13\n\x0f\x41\x43TIVITY_PROMPT\x10\x03*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_IMAGE_LOST\x10\x03\x32R\n\tScheduler\x12\x45\n\x08Generate\x12\x1a.vlmesh.v1.GenerateRequest\x1a\x1b.vlmesh.v1.GenerateResponse0\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x19vlmesh/v1/scheduler.proto\x12\tvlmesh.v1\x1a\x18vlmesh/v1/sequence.proto\"\xc0\x03\n\x0fGenerateRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x12\n\nprompt_ids\x18\x02 \x03(\r\x12\x12\n\noutput_ids\x18\x03 \x03(\r\x12$\n\x06images\x18\x04 \x03(\x0b\x32\x14.vlmesh.v1.ImageSpan\x12%\n\x08sampling\x18\x05 \x01(\x0b\x32\x13.vlmesh.v1.Sampling\x12\x12\n\nmax_tokens\x18\x06 \x01(\r\x12\x16\n\x0estop_token_ids\x18\x07 \x03(\r\x12\x0f\n\x07resumed\x18\x08 \x01(\x08\x12\x10\n\x08isolated\x18\t \x01(\x08\x12\x13\n\x0bmay_shorten\x18\n \x01(\x08\x12\x1f\n\x05rules\x18\x0b \x01(\x0b\x32\x10.vlmesh.v1.Rules\x12\x17\n\x0fprompt_logprobs\x18\x0c \x01(\x08\x12#\n\x07pooling\x18\r \x01(\x0e\x32\x12.vlmesh.v1.Pooling\x12$\n\x04\x66\x65\x65\x64\x18\x0e \x01(\x0b\x32\x16.vlmesh.v1.FeedAddress\x12\x12\n\ncache_salt\x18\x0f \x01(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x10 \x01(\t\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x11 \x01(\t\"G\n\x0b\x46\x65\x65\x64\x41\x64\x64ress\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0b\n\x03tag\x18\x02 \x01(\x04\x12\x16\n\x0ewants_activity\x18\x03 \x01(\x08\"\xf8\x02\n\x10GenerateResponse\x12\r\n\x05index\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\r\x12.\n\rfinish_reason\x18\x03 \x01(\x0e\x32\x17.vlmesh.v1.FinishReason\x12\x19\n\x11num_cached_tokens\x18\x04 \x01(\r\x12\x0e\n\x06\x64\x65tail\x18\x05 \x01(\t\x12%\n\x08logprobs\x18\x06 \x03(\x0b\x32\x13.vlmesh.v1.Logprobs\x12,\n\x0fprompt_logprobs\x18\x07 \x03(\x0b\x32\x13.vlmesh.v1.Logprobs\x12\x11\n\tembedding\x18\x08 \x03(\x02\x12\x0b\n\x03\x66\x65\x64\x18\t \x01(\x08\x12\x0b\n\x03tag\x18\n \x01(\x04\x12\x0f\n\x07version\x18\x0b \x01(\r\x12\x15\n\rlimits_tokens\x18\x0c \x01(\x08\x12%\n\x08\x61\x63tivity\x18\r \x01(\x0e\x32\x13.vlmesh.v1.Activity\x12\x16\n\x0e\x61\x64\x61pter_digest\x18\x0e \x01(\t*f\n\x08\x41\x63tivity\x12\x18\n\x14\x41\x43TIVITY_UNSPECIFIED\x10\x00\x12\x14\n\x10\x41\x43TIVITY_WAITING\x10\x01\x12\x15\n\x11\x41\x43TIVITY_ENCODING\x10\x02\x12\x13\n\x0f\x41\x43TIVITY_PROMPT\x10\x03*}\n\x0c\x46inishReason\x12\x1d\n\x19\x46INISH_REASON_UNSPECIFIED\x10\x00\x12\x16\n\x12\x46INISH_REASON_STOP\x10\x01\x12\x18\n\x14\x46INISH_REASON_LENGTH\x10\x02\x12\x1c\n\x18\x46INISH_REASON_IMAGE_LOST\x10\x03\x32R\n\tScheduler\x12\x45\n\x08Generate\x12\x1a.vlmesh.v1.GenerateRequest\x1a\x1b.vlmesh.v1.GenerateResponse0\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'vlmesh.v1.scheduler_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_ACTIVITY']._serialized_start=904
-  _globals['_ACTIVITY']._serialized_end=1006
-  _globals['_FINISHREASON']._serialized_start=1008
-  _globals['_FINISHREASON']._serialized_end=1133
+  _globals['_ACTIVITY']._serialized_start=969
+  _globals['_ACTIVITY']._serialized_end=1071
+  _globals['_FINISHREASON']._serialized_start=1073
+  _globals['_FINISHREASON']._serialized_end=1198
   _globals['_GENERATEREQUEST']._serialized_start=67
-  _globals['_GENERATEREQUEST']._serialized_end=474
-  _globals['_FEEDADDRESS']._serialized_start=476
-  _globals['_FEEDADDRESS']._serialized_end=547
-  _globals['_GENERATERESPONSE']._serialized_start=550
-  _globals['_GENERATERESPONSE']._serialized_end=902
-  _globals['_SCHEDULER']._serialized_start=1135
-  _globals['_SCHEDULER']._serialized_end=1217
+  _globals['_GENERATEREQUEST']._serialized_end=515
+  _globals['_FEEDADDRESS']._serialized_start=517
+  _globals['_FEEDADDRESS']._serialized_end=588
+  _globals['_GENERATERESPONSE']._serialized_start=591
+  _globals['_GENERATERESPONSE']._serialized_end=967
+  _globals['_SCHEDULER']._serialized_start=1200
+  _globals['_SCHEDULER']._serialized_end=1282
 # @@protoc_insertion_point(module_scope)

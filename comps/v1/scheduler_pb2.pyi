@@ -31,7 +31,7 @@ FINISH_REASON_LENGTH: FinishReason
 FINISH_REASON_IMAGE_LOST: FinishReason
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("request_id", "prompt_ids", "output_ids", "images", "sampling", "max_tokens", "stop_token_ids", "resumed", "isolated", "may_shorten", "rules", "prompt_logprobs", "pooling", "feed", "cache_salt")
+    __slots__ = ("request_id", "prompt_ids", "output_ids", "images", "sampling", "max_tokens", "stop_token_ids", "resumed", "isolated", "may_shorten", "rules", "prompt_logprobs", "pooling", "feed", "cache_salt", "adapter", "adapter_digest")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     PROMPT_IDS_FIELD_NUMBER: _ClassVar[int]
     OUTPUT_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -47,6 +47,8 @@ class GenerateRequest(_message.Message):
     POOLING_FIELD_NUMBER: _ClassVar[int]
     FEED_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     prompt_ids: _containers.RepeatedScalarFieldContainer[int]
     output_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -62,7 +64,9 @@ class GenerateRequest(_message.Message):
     pooling: _sequence_pb2.Pooling
     feed: FeedAddress
     cache_salt: str
-    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[_sequence_pb2.ImageSpan, _Mapping]]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., resumed: _Optional[bool] = ..., isolated: _Optional[bool] = ..., may_shorten: _Optional[bool] = ..., rules: _Optional[_Union[_sequence_pb2.Rules, _Mapping]] = ..., prompt_logprobs: _Optional[bool] = ..., pooling: _Optional[_Union[_sequence_pb2.Pooling, str]] = ..., feed: _Optional[_Union[FeedAddress, _Mapping]] = ..., cache_salt: _Optional[str] = ...) -> None: ...
+    adapter: str
+    adapter_digest: str
+    def __init__(self, request_id: _Optional[str] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ..., images: _Optional[_Iterable[_Union[_sequence_pb2.ImageSpan, _Mapping]]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., max_tokens: _Optional[int] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., resumed: _Optional[bool] = ..., isolated: _Optional[bool] = ..., may_shorten: _Optional[bool] = ..., rules: _Optional[_Union[_sequence_pb2.Rules, _Mapping]] = ..., prompt_logprobs: _Optional[bool] = ..., pooling: _Optional[_Union[_sequence_pb2.Pooling, str]] = ..., feed: _Optional[_Union[FeedAddress, _Mapping]] = ..., cache_salt: _Optional[str] = ..., adapter: _Optional[str] = ..., adapter_digest: _Optional[str] = ...) -> None: ...
 
 class FeedAddress(_message.Message):
     __slots__ = ("incarnation", "tag", "wants_activity")
@@ -75,7 +79,7 @@ class FeedAddress(_message.Message):
     def __init__(self, incarnation: _Optional[str] = ..., tag: _Optional[int] = ..., wants_activity: _Optional[bool] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("index", "token_ids", "finish_reason", "num_cached_tokens", "detail", "logprobs", "prompt_logprobs", "embedding", "fed", "tag", "version", "limits_tokens", "activity")
+    __slots__ = ("index", "token_ids", "finish_reason", "num_cached_tokens", "detail", "logprobs", "prompt_logprobs", "embedding", "fed", "tag", "version", "limits_tokens", "activity", "adapter_digest")
     INDEX_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -89,6 +93,7 @@ class GenerateResponse(_message.Message):
     VERSION_FIELD_NUMBER: _ClassVar[int]
     LIMITS_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ACTIVITY_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     index: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: FinishReason
@@ -102,4 +107,5 @@ class GenerateResponse(_message.Message):
     version: int
     limits_tokens: bool
     activity: Activity
-    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., num_cached_tokens: _Optional[int] = ..., detail: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[_Iterable[float]] = ..., fed: _Optional[bool] = ..., tag: _Optional[int] = ..., version: _Optional[int] = ..., limits_tokens: _Optional[bool] = ..., activity: _Optional[_Union[Activity, str]] = ...) -> None: ...
+    adapter_digest: str
+    def __init__(self, index: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[_Union[FinishReason, str]] = ..., num_cached_tokens: _Optional[int] = ..., detail: _Optional[str] = ..., logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[_sequence_pb2.Logprobs, _Mapping]]] = ..., embedding: _Optional[_Iterable[float]] = ..., fed: _Optional[bool] = ..., tag: _Optional[int] = ..., version: _Optional[int] = ..., limits_tokens: _Optional[bool] = ..., activity: _Optional[_Union[Activity, str]] = ..., adapter_digest: _Optional[str] = ...) -> None: ...

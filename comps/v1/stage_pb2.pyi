@@ -174,7 +174,7 @@ class History(_message.Message):
     def __init__(self, rules: _Optional[_Union[_sequence_pb2.Rules, _Mapping]] = ..., prompt_ids: _Optional[_Iterable[int]] = ..., output_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("sequence_id", "num_past", "num_tokens", "block_ids", "sampling", "num_guesses", "history", "scored_ids", "top_logprobs", "num_pooled", "window_block_ids", "two_way", "state_in", "state_out")
+    __slots__ = ("sequence_id", "num_past", "num_tokens", "block_ids", "sampling", "num_guesses", "history", "scored_ids", "top_logprobs", "num_pooled", "window_block_ids", "two_way", "state_in", "state_out", "adapter")
     SEQUENCE_ID_FIELD_NUMBER: _ClassVar[int]
     NUM_PAST_FIELD_NUMBER: _ClassVar[int]
     NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -189,6 +189,7 @@ class Chunk(_message.Message):
     TWO_WAY_FIELD_NUMBER: _ClassVar[int]
     STATE_IN_FIELD_NUMBER: _ClassVar[int]
     STATE_OUT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     sequence_id: int
     num_past: int
     num_tokens: int
@@ -203,7 +204,8 @@ class Chunk(_message.Message):
     two_way: _containers.RepeatedCompositeFieldContainer[_sequence_pb2.TokenRun]
     state_in: int
     state_out: int
-    def __init__(self, sequence_id: _Optional[int] = ..., num_past: _Optional[int] = ..., num_tokens: _Optional[int] = ..., block_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., num_guesses: _Optional[int] = ..., history: _Optional[_Union[History, _Mapping]] = ..., scored_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., num_pooled: _Optional[int] = ..., window_block_ids: _Optional[_Iterable[int]] = ..., two_way: _Optional[_Iterable[_Union[_sequence_pb2.TokenRun, _Mapping]]] = ..., state_in: _Optional[int] = ..., state_out: _Optional[int] = ...) -> None: ...
+    adapter: str
+    def __init__(self, sequence_id: _Optional[int] = ..., num_past: _Optional[int] = ..., num_tokens: _Optional[int] = ..., block_ids: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[_sequence_pb2.Sampling, _Mapping]] = ..., num_guesses: _Optional[int] = ..., history: _Optional[_Union[History, _Mapping]] = ..., scored_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[int] = ..., num_pooled: _Optional[int] = ..., window_block_ids: _Optional[_Iterable[int]] = ..., two_way: _Optional[_Iterable[_Union[_sequence_pb2.TokenRun, _Mapping]]] = ..., state_in: _Optional[int] = ..., state_out: _Optional[int] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class ImageSlice(_message.Message):
     __slots__ = ("key", "image_row", "step_row", "num_rows")

@@ -22,6 +22,7 @@ POSITION_AXES = "position_axes"
 CARRIED_ROWS = "carried_rows"
 LABELS = "labels"
 MIRROR = "mirror"
+ADAPTERS = "adapters"
 
 
 def stage_features(status: StageStatus) -> frozenset[str]:

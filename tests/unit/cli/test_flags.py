@@ -96,7 +96,7 @@ def test_operands_may_stand_between_flags():
     [
         ("plan --max-num-s 3", 2, "No such option: --max-num-s (did you mean --max-num-seqs"),
         ("plan --LLM_MODEL_ID a/b", 2, "No such option"),
-        ("serve --enable-lora", 2, "--enable-lora (merge the adapter"),
+        ("serve --default-mm-loras x", 2, "--default-mm-loras (give the adapter"),
         ("serve -dp 2", 2, "-dp (start a mesh for each replica)"),
         ("status -tp 2", 2, "No such option: -tp"),
         ("plan --dtype", 2, "--dtype"),
