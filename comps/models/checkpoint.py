@@ -2,20 +2,23 @@
 
 import functools
 import hashlib
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..common.errors import VlmeshError
+from .adapters import Adapter, holds_adapter
+from .adapters.base import find_base
 from .config import Json, read_json
-from .files import hub
-from .files.checksums import portable_bytes
+from .files.checksums import TEMPLATE_FILES, portable_bytes, tokenizer_checksums
 from .files.header import stored_type
 from .files.ir_graph import GRAPH_FILE, WEIGHTS_FILE, IrTensor, read_ir
+from .files.location import Location
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors", "adapter_model.bin")
+_TWO_REVISIONS = re.compile(r"([0-9a-f]{40})\+([0-9a-f]{40})")  # an adapter's, and its base's
 _VISION_GRAPH_FILE = "openvino_language_model.xml"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", GRAPH_FILE, _VISION_GRAPH_FILE]
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
@@ -25,41 +28,54 @@ _FINGERPRINT_SAMPLE_BYTES = 4096
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`folder` holds the small files. Weights come down one shard at a time, as they are asked for."""
+    """`folder` holds the small files. Weights come down one shard at a time, as they are asked for.
+
+    If the model is an adapter, `folder` and `on_hub` are its base's, and `name` and `revision` open both again.
+    """
 
     name: str
     revision: str
     folder: Path
     on_hub: bool
+    adapter: Adapter | None = None
+    """It applies to every row that names no other."""
+
+    _bare: "Checkpoint | None" = None
 
     @classmethod
     def open(cls, model: str, revision: str | None = None) -> "Checkpoint":
-        checkpoint = cls._locate(model, revision)
-        if adapter := next(filter(checkpoint.has, _ADAPTER_FILES), None):
-            raise VlmeshError(
-                f"{model} holds an adapter ({adapter}), and adapters are not applied. Merge it into its base model "
-                "with peft, by `PeftModel.from_pretrained(base, adapter).merge_and_unload().save_pretrained(new)`, "
-                "copy the tokenizer's and the processor's files there, and serve the new folder. "
-                "If the weights are merged already, serve a copy without the adapter's files"
-            )
-        return checkpoint
+        both = _TWO_REVISIONS.fullmatch(revision or "")
+        own_revision, base_revision = both.groups() if both else (revision, None)
+        location = _find(model, own_revision)
+        own = cls._at(location)
+        if not holds_adapter(location):
+            return own
+        adapter = Adapter.read(model, location)
+        has_weights = (own.folder / "config.json").exists() and (own.has(own.weights_file) or own.is_ir)
+        bare = own if has_weights else cls._at(find_base(adapter, base_revision, _find))
+        return cls(model, f"{_adapter_revision(adapter)}+{bare.revision}", bare.folder, bare.on_hub, adapter, bare)
 
     @classmethod
-    def _locate(cls, model: str, revision: str | None) -> "Checkpoint":
-        folder = Path(model).expanduser()
-        if folder.is_dir():
-            return cls(model, _fingerprint(folder), folder, on_hub=False)
-        if folder.exists():
-            raise VlmeshError(f"{model} is a file; give the folder that holds config.json")
-        if model.startswith(("/", ".", "~")) or model.count("/") > 1:
-            raise VlmeshError(f"there is no folder {model}")
-        snapshot = hub.download_snapshot(model, revision, _SMALL_FILES)
-        return cls(model, snapshot.name, snapshot, on_hub=True)
+    def _at(cls, location: Location) -> "Checkpoint":
+        revision = location.commit or _fingerprint(location.folder)
+        return cls(location.name, revision, location.folder, on_hub=location.commit is not None)
+
+    @property
+    def bare(self) -> "Checkpoint":
+        """Without its adapter."""
+        return self._bare or self
+
+    @property
+    def base(self) -> Location:
+        """Of the weights."""
+        return Location(self.bare.name, self.folder, self.bare.revision if self.on_hub else None)
 
     def check_revision(self, revision: str | None = None) -> None:
         """Raises unless the files are still those of the revision, by default the one that they were opened at."""
-        wanted = revision or self.revision
-        if (found := self.revision if self.on_hub else _fingerprint(self.folder)) != wanted:
+        wanted, found = revision or self.revision, self.base.commit or _fingerprint(self.folder)
+        if self.adapter:
+            found = f"{_adapter_revision(self.adapter)}+{found}"
+        if found != wanted:
             raise VlmeshError(
                 f"the files of {self.name} have changed: they are revision {found}, but the mesh serves {wanted}; "
                 "put them back, or stop all services and start them again"
@@ -67,7 +83,7 @@ class Checkpoint:
 
     def has(self, name: str) -> bool:
         """Whether the checkpoint has this file, downloaded or not."""
-        return (self.folder / name).exists() or (self.on_hub and hub.has_file(self.name, self.revision, name))
+        return self.base.has(name)
 
     def json(self, name: str) -> Json:
         return read_json(self.folder / name)
@@ -136,13 +152,24 @@ class Checkpoint:
 
     def fetch(self, shard: str) -> Path:
         """The path of a weight file, which is downloaded if need be."""
-        path = self.folder / shard
-        if path.exists():
-            return path
-        if not self.on_hub:
+        path = self.base.fetch(shard)
+        if not path.exists():
             hint = "; weights must be safetensors or an OpenVINO IR" if shard == SINGLE_FILE else ""
             raise VlmeshError(f"the checkpoint has no {shard} (looked in {self.folder}){hint}")
-        return hub.download_file(self.name, self.revision, shard)
+        return path
+
+
+def _find(model: str, revision: str | None) -> Location:
+    return Location.find(model, revision, _SMALL_FILES, "config.json")
+
+
+def _adapter_revision(adapter: Adapter) -> str:
+    """It covers the files that overrule the base's too, since only the base's have checksums of their own."""
+    if adapter.location.commit:
+        return adapter.location.commit
+    folder = adapter.location.folder
+    parts = adapter.digest, _fingerprint(folder), tokenizer_checksums(folder, *TEMPLATE_FILES)
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
 
 
 def _fingerprint(folder: Path) -> str:

@@ -1,9 +1,53 @@
 """The header of a safetensors file, read with no library for tensors."""
 
 import json
+import math
+from dataclasses import dataclass
 from pathlib import Path
 
+from pydantic import BaseModel, NonNegativeInt, TypeAdapter
+
+from ...common.errors import VlmeshError
+
 _LONGEST = 100_000_000  # safetensors' own limit
+FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    span: range
+    """Its bytes in the file."""
+
+
+class _Entry(BaseModel):
+    dtype: str
+    shape: tuple[NonNegativeInt, ...]
+    data_offsets: tuple[NonNegativeInt, NonNegativeInt]
+
+
+def read_header(path: Path) -> dict[str, StoredTensor]:
+    """Raises unless the file holds all that it lists."""
+    size = path.stat().st_size
+    with path.open("rb") as file:
+        start = 8 + int.from_bytes(file.read(8), "little")
+        try:
+            header = dict(json.loads(file.read(min(start - 8, _LONGEST))))
+            header.pop("__metadata__", None)
+            entries = TypeAdapter(dict[str, _Entry]).validate_python(header)
+        except (ValueError, TypeError, RecursionError):
+            raise VlmeshError(f"{path} has no safetensors header: it is cut short, or only a Git LFS pointer") from None
+    tensors = {}
+    for name, entry in entries.items():
+        span = range(start + entry.data_offsets[0], start + entry.data_offsets[1])
+        if span.stop > size:
+            raise VlmeshError(f"{path} is cut short: it has {size} bytes, and tensor {name} ends at {span.stop}")
+        if entry.dtype in FLOAT_BYTES and len(span) != math.prod(entry.shape) * FLOAT_BYTES[entry.dtype]:
+            raise VlmeshError(f"{path} gives tensor {name} {len(span)} bytes, which do not fit its shape")
+        tensors[name] = StoredTensor(name, entry.dtype, entry.shape, span)
+    return tensors
 
 
 def stored_type(path: Path, name: str) -> str | None:

@@ -212,20 +212,6 @@ def test_a_config_that_names_other_files_than_safetensors_beside_it_is_refused(f
         StageWeights(*open_model(str(folder)), range(4))
 
 
-@pytest.mark.parametrize("has_base", [True, False])
-@pytest.mark.parametrize("name", ["adapter_config.json", "adapter_model.safetensors", "adapter_model.bin"])
-def test_an_adapter_is_refused_with_the_way_to_merge_it(folder, hub, name, has_base):
-    if not has_base:
-        shutil.rmtree(folder)
-        folder.mkdir()
-        (folder / "tokenizer_config.json").write_text("{}")
-    (folder / name).write_text('{"peft_type": "LORA"}')
-    hub.add("org/tuned", folder)
-    for model in (str(folder), "org/tuned"):
-        with pytest.raises(VlmeshError, match=f"holds an adapter .{name}.*merge_and_unload"):
-            open_model(model)
-
-
 def test_the_hub_is_asked_for_nothing_but_the_model_and_is_not_told_what_is_installed(tiny_text, hub):
     hub.add("org/tiny", tiny_text)
     env = {name: value for name, value in os.environ.items() if "TELEMETRY" not in name and name != "DO_NOT_TRACK"}
