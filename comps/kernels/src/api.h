@@ -33,6 +33,25 @@ size_t prepared_row_bytes(const Matrix *matrix);
 void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,
                  const float *biases, const float *scales);
 
+// What an adapter adds to one module's results: b (a x). low_rank.c describes the layout of its data.
+typedef struct {
+    uint8_t *data;  // zeros before it is packed
+    int32_t rank, num_inputs, first_output, num_outputs;  // the last two say where among its matrix's
+    int32_t is_value;                                     // of a gated matrix, and not its gate
+    Format a_format, b_format;
+} Term;
+
+size_t term_bytes(const Term *term);
+
+// Packs a [rank][num_inputs] and b [num_outputs][rank], which are in the term's formats.
+void term_pack(const Term *term, const void *a, const void *b);
+
+// One adapter's terms for the modules of one matrix.
+typedef struct {
+    const Term *terms;
+    int32_t num_terms;
+} LowRank;
+
 // What becomes of a result. An activation of a gated matrix applies to the gate, which then multiplies the value.
 typedef enum { STORE, ADD, SILU, GELU, GELU_TANH, SIGMOID } Epilogue;
 
@@ -105,6 +124,7 @@ typedef struct {
     float factor, low, high;
     int32_t first_column, num_columns, first_side_column;
     const Matrix *up, *matrix;
+    const LowRank *up_low_ranks, *low_ranks;  // in a MULTIPLY, each adapter's for those two, or NULL
     Epilogue activation, epilogue;
     Heads heads;
     Mixture mixture;
@@ -121,7 +141,7 @@ typedef struct {
 } Store;
 
 typedef struct {
-    int32_t num_operations, num_buffers, cache_bits;
+    int32_t num_operations, num_buffers, num_adapters, cache_bits;
     const Operation *operations;
     Buffer *buffers;
     Store stores[NUM_STORES];
@@ -139,6 +159,7 @@ typedef struct {
     const float *cos, *sin, *side;
     const int32_t *row_starts, *num_past, *block_starts, *block_ids, *window_block_ids, *visible_ends;
     const int32_t *states_in, *states_out, *num_lasting;
+    const int32_t *adapters;   // for each row, its adapter or -1. NULL if no row has one
     const uint8_t *is_wanted;  // for each row, or NULL for all
 } Step;
 
@@ -150,6 +171,6 @@ typedef struct {
 
 void scratch_free(Scratch *scratch);
 
-// Gives 0 if the step names a row, a block or a state that does not exist, and -1 if memory ran out. Neither changes
-// a store.
+// Gives 0 if the step names a row, a block, a state or an adapter that does not exist, and -1 if memory ran out.
+// Neither changes a store.
 int program_run(Pool *pool, const Program *program, Scratch *scratch, const Step *step);

@@ -17,15 +17,17 @@ typedef struct {
     Epilogue epilogue;
     const Matrix *following;
     size_t stride;  // between rows of floats
+    const Shrunk *shrunk;
 } Product;
 
 // `count` outputs are left in each row.
 INLINE void store_tile(float *to, size_t stride, int count, Floats totals[][2], int height, const PanelHead *head,
-                       int gated, Epilogue epilogue) {
+                       int gated, Epilogue epilogue, Floats terms[][2]) {
     for (int r = 0; r < height; r++, to += stride) {
         Floats x[2];
         UNROLLED for (int i = 0; i < 2; i++)
             x[i] = multiply_add(totals[r][i], load(head->scales + i * LANES), load(head->biases + i * LANES));
+        if (terms) x[0] += terms[r][0], x[1] += terms[r][1];
         if (gated) {
             store_some(to, activate(x[0], epilogue) * x[1], count);
             continue;
@@ -39,13 +41,14 @@ INLINE void store_tile(float *to, size_t stride, int count, Floats totals[][2], 
 }
 
 // The common cases are spelled out so that the compiler drops their branches.
-static void store_any_tile(float *to, size_t stride, Floats totals[][2], int height, const Product *job, int index) {
+static void store_any_tile(float *to, size_t stride, Floats totals[][2], int height, const Product *job, int index,
+                           Floats terms[][2]) {
     const PanelHead *head = head_at(job->matrix, index);
     int count = job->matrix->num_outputs - index * panel_outputs(job->matrix), gated = job->matrix->gated;
-    if (count < PANEL) store_tile(to, stride, count, totals, height, head, gated, job->epilogue);
-    else if (job->epilogue == STORE) store_tile(to, stride, PANEL, totals, height, head, 0, STORE);
-    else if (job->epilogue == ADD) store_tile(to, stride, PANEL, totals, height, head, 0, ADD);
-    else store_tile(to, stride, PANEL, totals, height, head, gated, job->epilogue);
+    if (count < PANEL || terms) store_tile(to, stride, count, totals, height, head, gated, job->epilogue, terms);
+    else if (job->epilogue == STORE) store_tile(to, stride, PANEL, totals, height, head, 0, STORE, NULL);
+    else if (job->epilogue == ADD) store_tile(to, stride, PANEL, totals, height, head, 0, ADD, NULL);
+    else store_tile(to, stride, PANEL, totals, height, head, gated, job->epilogue, NULL);
 }
 
 static Block block_at(Panel panel, int group) {
@@ -70,9 +73,10 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
     int num_rows = job->num_rows, tallest = tallest_tile(arithmetic, later_source);
     int first_height = smaller(num_rows, FIRST_ROWS), num_tiles = 1 + divide_up(num_rows - first_height, tallest);
     size_t row_bytes = prepared_group_bytes(arithmetic);
-    _Alignas(CACHE_LINE) Floats totals[MAX_ROWS][2];
+    _Alignas(CACHE_LINE) Floats totals[MAX_ROWS][2], terms[MAX_ROWS][2];
     _Alignas(CACHE_LINE) Ints scratch[BLOCK_BYTES / sizeof(Ints)];
     memset(totals, 0, num_rows * sizeof *totals);
+    if (job->shrunk) expand(terms, num_rows, job->shrunk, matrix, index);
     for (size_t i = 0; next.matrix && i < sizeof(PanelHead); i += CACHE_LINE)
         prefetch((uint8_t *)head_at(next.matrix, next.index) + i);
     if (next.matrix) prefetch(lengths_at(next.matrix, next.index));
@@ -94,7 +98,9 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
             tile.coming.num_planes = smaller(share, planes_left);
             multiply_any_tile(totals + row, &tile, height, arithmetic, row ? later_source : first_source);
             if (planes_left -= tile.coming.num_planes) tile.coming.cells += share * coming.plane_bytes;
-            if (is_last) store_any_tile(to + row * stride, stride, totals + row, height, job, index);
+            if (is_last)
+                store_any_tile(to + row * stride, stride, totals + row, height, job, index,
+                               job->shrunk ? terms + row : NULL);
         }
     }
 }
@@ -106,8 +112,8 @@ static void write_panel(const void *argument, int index, int next, int thread) {
 }
 
 void multiply(Pool *pool, float *to, size_t stride, const void *rows, int num_rows, const Matrix *matrix,
-              Epilogue epilogue, const Matrix *following) {
-    Product job = {pool, to, 1, rows, num_rows, matrix, epilogue, following, stride};
+              Epilogue epilogue, const Matrix *following, const Shrunk *shrunk) {
+    Product job = {pool, to, 1, rows, num_rows, matrix, epilogue, following, stride, shrunk};
     pool_run(pool, write_panel, &job, num_panels(matrix));
 }
 

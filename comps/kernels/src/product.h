@@ -1,7 +1,7 @@
 // The product of prepared rows and a packed matrix.
 #pragma once
 
-#include "activations.h"
+#include "low_rank.h"
 
 typedef struct {
     const Matrix *matrix;  // NULL for none
@@ -16,9 +16,9 @@ INLINE Panel first_panel(const Pool *pool, const Matrix *matrix, int thread) {
 }
 
 // Writes [num_rows][num_outputs], with rows `stride` apart. Threads that run out of work start to fetch the `following`
-// matrix, if there is one.
+// matrix, if there is one. With `shrunk`, the adapters' terms are added before the epilogue.
 void multiply(Pool *pool, float *to, size_t stride, const void *rows, int num_rows, const Matrix *matrix,
-              Epilogue epilogue, const Matrix *following);
+              Epilogue epilogue, const Matrix *following, const Shrunk *shrunk);
 
 // The same, but prepared for the `second` matrix while the results are still in the cache.
 void multiply_and_prepare(Pool *pool, void *to, const void *rows, int num_rows, const Matrix *matrix,

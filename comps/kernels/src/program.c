@@ -6,7 +6,7 @@
 #include "attention.h"
 #include "delta.h"
 #include "experts.h"
-#include "product.h"
+#include "linear.h"
 
 #define MIXTURE_ROWS 1024      // each slice reads nearly all experts, and gives each only a few of its rows
 #define KEPT_BYTES (64 << 20)  // one huge tile's scratch must not stay for good
@@ -24,7 +24,6 @@ typedef struct {
     void *scratch;  // for one operation at a time
 } Slice;
 
-static const Matrix *first_matrix(const Operation *op) { return op->up ? op->up : op->matrix; }
 static const Operation *end_of(const Program *program) { return program->operations + program->num_operations; }
 
 static float *rows_of(const Slice *slice, Value value) {
@@ -39,7 +38,7 @@ static Attention attention_of(const Slice *slice, const Operation *op, int num_r
 static size_t operation_scratch_bytes(const Slice *slice, const Operation *op, int num_rows) {
     if (op->kind == MIX) return mixture_scratch_bytes(slice->pool, op, num_rows);
     if (op->kind == MULTIPLY)
-        return MAX_ROWS * (prepared_row_bytes(op->matrix) + (op->up ? prepared_row_bytes(op->up) : 0)) + CACHE_LINE;
+        return linear_scratch_bytes(slice->pool, op, slice->step->adapters ? slice->program->num_adapters : 0);
     if (op->kind != ATTEND && op->kind != ATTEND_TILE) return 0;
     Attention job = attention_of(slice, op, op->kind == ATTEND ? num_rows : slice->step->num_rows);
     return (op->kind == ATTEND ? past_scratch_bytes : tile_scratch_bytes)(slice->pool, &job);
@@ -90,22 +89,6 @@ static const Matrix *matrix_after(const Program *program, const Operation *op) {
     return NULL;
 }
 
-static void run_product(const Slice *slice, const Operands *job) {
-    const Operation *op = job->op;
-    Pool *pool = slice->pool;
-    uintptr_t rest = (uintptr_t)slice->scratch;
-    void *prepared = take(&rest, MAX_ROWS * prepared_row_bytes(first_matrix(op))), *inner = (void *)rest;
-    for (int row = 0, count; row < job->num_rows; row += count) {
-        count = even_part(job->num_rows - row, MAX_ROWS);
-        const float *from = job->source + (size_t)row * op->source.width;
-        float *to = job->target + (size_t)row * op->target.width + op->first_column;
-        prepare_rows(pool, prepared, first_matrix(op), from, count, op->norm, op->epsilon);
-        if (op->up) multiply_and_prepare(pool, inner, prepared, count, op->up, op->activation, op->matrix);
-        const Matrix *following = row + count < job->num_rows ? first_matrix(op) : matrix_after(slice->program, op);
-        multiply(pool, to, op->target.width, op->up ? inner : prepared, count, op->matrix, op->epilogue, following);
-    }
-}
-
 static void run_attention(const Slice *slice, const Operands *operands) {
     const Heads *heads = &operands->op->heads;
     Attention job = attention_of(slice, operands->op, slice->num_rows);
@@ -128,7 +111,7 @@ static void run_operation(const Slice *slice, const Operation *op) {
     Operands job = {op, rows_of(slice, op->source), rows_of(slice, op->other), rows_of(slice, op->target),
                     slice->num_rows, slice->step, slice->step_rows};
     if (op->kind < MULTIPLY) change_rows(slice->pool, &job);
-    else if (op->kind == MULTIPLY) run_product(slice, &job);
+    else if (op->kind == MULTIPLY) run_linear(slice->pool, &job, matrix_after(program, op), slice->scratch);
     else if (op->kind == MIX) mix_experts(slice->pool, &job, matrix_after(program, op), slice->scratch);
     else if (op->kind == RECUR) recur(slice->pool, &job, states, slice->stretches, slice->num_stretches);
     else run_attention(slice, &job);

@@ -33,7 +33,8 @@ int step_is_valid(const Program *program, const Step *step) {
     if (step->block_starts && !are_starts(step->block_starts, step->num_chunks, step->num_block_ids)) return 0;
     for (int chunk = 0; step->num_past && chunk < step->num_chunks; chunk++)
         if (!chunk_is_valid(step, chunk)) return 0;
-    return all_within(step->block_ids, step->num_block_ids, 0, stores[BLOCKS].num_units) &&
+    return all_within(step->adapters, step->num_rows, -1, program->num_adapters) &&
+           all_within(step->block_ids, step->num_block_ids, 0, stores[BLOCKS].num_units) &&
            all_within(step->window_block_ids, step->num_block_ids, 0, stores[WINDOW_BLOCKS].num_units) &&
            all_within(step->states_in, step->num_chunks, -1, stores[STATES].num_units) &&
            all_within(step->states_out, step->num_chunks, 0, stores[STATES].num_units);

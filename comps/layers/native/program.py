@@ -1,7 +1,7 @@
 """A recorded list of operations with its weights and memory, ready to run."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +13,7 @@ from ...kernels.library import Kernels
 from ...kernels.memory import CACHE_LINE, RowBuffer, reserve
 from ..ops import FurtherOps
 from .buffers import assign_buffers, lifetimes
+from .low_ranks import Factors, LowRankPacker
 from .operations import Operation, Value
 from .packing import Filler, Matrices, Packer, Storage, Weights
 from .recorder import Recorder
@@ -36,14 +37,16 @@ class Program:
         storage: Callable[[str], Storage],
         kv_bits: Literal[8, 16] = 16,
         fill: Filler = Matrices.fill,
+        adapters: Sequence[Factors] = (),
     ) -> None:
         self._kernels, self._packer, self._width = kernels, Packer(kernels, weights, storage), width
-        recorder = Recorder(self._packer, lambda head_dim: kernels.library.kv_page_bytes(head_dim, kv_bits))
+        low_ranks = LowRankPacker(kernels, weights, adapters)
+        recorder = Recorder(self._packer, low_ranks, lambda head_dim: kernels.library.kv_page_bytes(head_dim, kv_bits))
         first = Value(width)
         last = build(recorder, first)
-        self.weight_bytes = self._packer.pack(fill)
+        self.weight_bytes, self._terms = self._packer.pack(fill) + low_ranks.num_bytes, low_ranks.kept
         self.unit_bytes, self._needs = recorder.unit_bytes, recorder.needs
-        self._struct = ffi.new("Program *", {"cache_bits": kv_bits})
+        self._struct = ffi.new("Program *", {"cache_bits": kv_bits, "num_adapters": len(adapters)})
         self._describe(recorder.operations, first, last)
         self._scratch = ffi.new("Scratch *")
         weakref.finalize(self, kernels.library.scratch_free, self._scratch).atexit = False
@@ -79,7 +82,7 @@ class Program:
         if outcome < 0:
             raise MemoryError
         if not outcome:
-            raise BadInputError("the step names a row, a KV block or a state that does not exist")
+            raise BadInputError("the step names a row, a KV block, a state or an adapter that does not exist")
         return arrays[self._last]
 
     def release(self) -> None:

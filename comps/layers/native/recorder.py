@@ -8,14 +8,15 @@ import numpy as np
 from ...kernels.api import Pointer, constants
 from ...models.layer_spec import Attention
 from ..ops import FurtherOps, Heads, Linear, Mixture, Mlp, Norm, Recurrence
+from .low_ranks import LowRankPacker
 from .operations import Operation, Value
 from .packing import Packer
 from .step import Needs
 
 
 class Recorder(FurtherOps[Value]):
-    def __init__(self, packer: Packer, page_bytes: Callable[[int], int]) -> None:
-        self._packer, self._page_bytes = packer, page_bytes
+    def __init__(self, packer: Packer, low_ranks: LowRankPacker, page_bytes: Callable[[int], int]) -> None:
+        self._packer, self._low_ranks, self._page_bytes = packer, low_ranks, page_bytes
         self._pages: dict[tuple[int, int, int, int], int] = {}
         self.operations: list[Operation] = []
         self.needs = Needs()
@@ -35,11 +36,11 @@ class Recorder(FurtherOps[Value]):
         for part, matrix in matrices.items():
             columns, first = range(first, first + matrix.num_outputs), first + matrix.num_outputs
             if not self._packer.has_bounds(part):
-                self._product(x, target, matrix, norm, add_to, first_column=columns.start)
+                self._product(x, target, part, matrix, norm, add_to, first_column=columns.start)
                 continue
             low, high, least, most = self._packer.read(f"{part.modules[0]}.bounds", 4).tolist()
             clamped = self._change(constants.CLAMP, x, Value(x.width), low=low, high=high)
-            self._product(clamped, target, matrix, None, None, first_column=columns.start)
+            self._product(clamped, target, part, matrix, None, None, first_column=columns.start)
             self._change(constants.CLAMP, target, target, columns, low=least, high=most)
         return target
 
@@ -53,7 +54,8 @@ class Recorder(FurtherOps[Value]):
         up = self._packer.matrix(mlp.up, x.width, gated=len(mlp.up.modules) == 2)
         down = self._packer.matrix(mlp.down, up.num_outputs)
         target = _target(down.num_outputs, add_to)
-        return self._product(x, target, down, norm, add_to, up=up, activation=_activation(mlp.activation))
+        first = {"up": up, "up_low_ranks": self._adapted(mlp.up, up), "activation": _activation(mlp.activation)}
+        return self._product(x, target, mlp.down, down, norm, add_to, **first)
 
     def attend(self, qkv: Value, heads: Heads) -> Value:
         spec, rope, only_reads = heads.spec, heads.spec.rope_columns, heads.spec.kv_from is not None
@@ -158,10 +160,16 @@ class Recorder(FurtherOps[Value]):
         return self._note(kind, values, first_column=columns.start, num_columns=len(columns), **more)
 
     def _product(
-        self, x: Value, target: Value, matrix: Pointer, norm: Norm | None, add_to: Value | None, **more: Any
+        self, x: Value, target: Value, of: Linear, matrix: Pointer, norm: Norm | None, add_to: Value | None, **more: Any
     ) -> Value:
-        fields = {"matrix": matrix, "epilogue": _epilogue(add_to)} | self._normed(x.width, norm)
+        fields = {"matrix": matrix, "low_ranks": self._adapted(of, matrix), "epilogue": _epilogue(add_to)}
+        fields |= self._normed(x.width, norm)
         return self._note(constants.MULTIPLY, {"source": x, "target": target}, **fields, **more)
+
+    def _adapted(self, linear: Linear, matrix: Pointer) -> Pointer:
+        if low_ranks := self._low_ranks.pack(linear, matrix):
+            self.needs.add("adapters")
+        return low_ranks
 
     def _normed(self, width: int, norm: Norm | None) -> dict[str, Any]:
         return {"norm": self._packer.norm(norm, width), "epsilon": norm.spec.eps if norm else 0}

@@ -31,6 +31,7 @@ class Step(NamedTuple):
     states_out: Array = _NONE
     num_lasting: Array = _NONE
     side: Array | None = None
+    adapters: Array = _NONE
 
 
 @dataclass
@@ -47,14 +48,14 @@ class Needs:
         num_chunks = max(len(step.row_starts) - 1, 0)
         num_ids = len(step.block_ids if "block_ids" in self.columns else step.window_block_ids)
         lengths = {"row_starts": num_chunks + 1, "block_starts": num_chunks + 1, "visible_ends": num_rows}
-        lengths |= {"block_ids": num_ids, "window_block_ids": num_ids}
+        lengths |= {"block_ids": num_ids, "window_block_ids": num_ids, "adapters": num_rows}
         fields: dict[str, Pointer] = {"num_chunks": num_chunks, "num_block_ids": num_ids}
         for name, least in self.columns.items():
             array = np.ascontiguousarray(getattr(step, name), np.float32 if name in _FLOATS else np.int32)
             if name in _FLOATS:
                 fields.setdefault(_FLOATS[name], max(array.shape[-1], least))
                 shape: tuple[int, ...] = (num_rows, fields[_FLOATS[name]])
-            elif name == "visible_ends" and not array.size:  # the step has no two-way image
+            elif name in ("visible_ends", "adapters") and not array.size:  # no row is in a two-way image, or has one
                 continue
             else:
                 shape = (lengths.get(name, num_chunks),)

@@ -11,6 +11,7 @@ from vlmesh.common.errors import BadInputError
 from vlmesh.common.rpc.tensors import BFLOAT16
 from vlmesh.kernels.library import Kernels
 from vlmesh.layers.native.buffers import assign_buffers
+from vlmesh.layers.native.low_ranks import LowRankPacker
 from vlmesh.layers.native.operations import Value
 from vlmesh.layers.native.packing import Packer
 from vlmesh.layers.native.program import Program
@@ -112,7 +113,8 @@ def test_no_value_is_overwritten_while_it_is_needed():
 @pytest.mark.parametrize(("sees", "expected"), [("past", [40, 72]), ("tile", [40, 72, 24])])
 def test_all_layers_share_a_few_buffers(sees, expected):
     weights, build = stack(dataclasses.replace(TILE, mixer=dataclasses.replace(TILE.mixer, sees=sees)), 5)
-    recorder, first = Recorder(Packer(Kernels(1), weights, lambda _: "int8"), lambda _: 1), Value(40)
+    packers = Packer(library := Kernels(1), weights, lambda _: "int8"), LowRankPacker(library, weights, ())
+    recorder, first = Recorder(*packers, lambda _: 1), Value(40)
     last = build(recorder, first)
     buffers = dict.fromkeys(assign_buffers(recorder.operations, first, last).values())
     assert [buffer.width for buffer in buffers] == expected
