@@ -22,6 +22,8 @@ _TWO_REVISIONS = re.compile(r"([0-9a-f]{40})\+([0-9a-f]{40})")  # an adapter's, 
 _VISION_GRAPH_FILE = "openvino_language_model.xml"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", GRAPH_FILE, _VISION_GRAPH_FILE]
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_BESIDE_VOCABULARY = ("merges.txt", "added_tokens.json", "special_tokens_map.json")
 _FINGERPRINT_SAMPLES = 256
 _FINGERPRINT_SAMPLE_BYTES = 4096
 
@@ -81,25 +83,53 @@ class Checkpoint:
                 "put them back, or stop all services and start them again"
             )
 
+    @property
+    def parts(self) -> tuple["Checkpoint", ...]:
+        """Each without an adapter. The files of the first overrule those of the next, but for the model's own."""
+        if self.adapter is None or self.adapter.location.folder == self.folder:
+            return (self.bare,)
+        own = self.adapter.location
+        return Checkpoint(own.name, own.commit or "", own.folder, on_hub=own.commit is not None), self.bare
+
+    @property
+    def is_pinned(self) -> bool:
+        """Whether another process needs `revision` to get the same files."""
+        return any(part.on_hub for part in self.parts)
+
     def has(self, name: str) -> bool:
         """Whether the checkpoint has this file, downloaded or not."""
-        return self.base.has(name)
+        return self._source(name).has(name)
+
+    def path(self, name: str) -> Path:
+        """Of a small file, which may not exist."""
+        return self._source(name).folder / name
+
+    def _source(self, name: str) -> Location:
+        if self.adapter and name != "config.json" and not name.endswith((*_SAFETENSORS, ".bin", ".xml")):
+            own = self.adapter.location
+            if any(map(own.has, _VOCABULARIES if name in _VOCABULARIES + _BESIDE_VOCABULARY else (name,))):
+                return own
+        return self.base
 
     def json(self, name: str) -> Json:
-        return read_json(self.folder / name)
+        return read_json(self.path(name))
 
     def optional_json(self, name: str) -> Json:
-        return self.json(name) if (self.folder / name).exists() else {}
+        return self.json(name) if self.path(name).exists() else {}
 
     def image_processor_config(self) -> Json:
         """Empty if the checkpoint has none."""
-        nested: Json | None = self.optional_json("processor_config.json").get("image_processor")
-        return nested or self.optional_json("preprocessor_config.json")
+        return self._processor_config("image_processor", "preprocessor_config.json")
 
     def video_processor_config(self) -> Json:
         """Empty if the checkpoint has none."""
-        nested: Json | None = self.optional_json("processor_config.json").get("video_processor")
-        return nested or self.optional_json("video_preprocessor_config.json")
+        return self._processor_config("video_processor", "video_preprocessor_config.json")
+
+    def _processor_config(self, key: str, file: str) -> Json:
+        found = (
+            part.optional_json("processor_config.json").get(key) or part.optional_json(file) for part in self.parts
+        )
+        return next(filter(None, found), {})
 
     @functools.cached_property
     def weights_file(self) -> str:
@@ -152,7 +182,7 @@ class Checkpoint:
 
     def fetch(self, shard: str) -> Path:
         """The path of a weight file, which is downloaded if need be."""
-        path = self.base.fetch(shard)
+        path = self._source(shard).fetch(shard)
         if not path.exists():
             hint = "; weights must be safetensors or an OpenVINO IR" if shard == SINGLE_FILE else ""
             raise VlmeshError(f"the checkpoint has no {shard} (looked in {self.folder}){hint}")

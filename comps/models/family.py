@@ -58,6 +58,9 @@ class Vision(ABC):
     published_dtype = "float32"
     """What config.json names, and so what transformers computes in."""
 
+    is_adapted = False
+    """Whether the model is an adapter that changes the tower's weights."""
+
     video = VideoFormat()
     """By default a video's frames are pictures."""
 

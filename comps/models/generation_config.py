@@ -63,9 +63,7 @@ class _Generation(BaseModel):
 
 def with_generation_config(model: Model, checkpoint: Checkpoint, sections: list[Json]) -> Model:
     """As in transformers, config.json's `sections` speak only where there is no generation_config.json."""
-    where, sources = (
-        (_FILE, [checkpoint.json(_FILE)]) if (checkpoint.folder / _FILE).exists() else ("config.json", sections)
-    )
+    where, sources = (_FILE, [checkpoint.json(_FILE)]) if checkpoint.path(_FILE).exists() else ("config.json", sections)
     values = {key: value for source in reversed(sources) for key, value in source.items() if value is not None}
     given = parse(_Generation, values, where)
     unsupported = _UNSUPPORTED | (_UNSUPPORTED_IF_SAMPLED if given.do_sample else _UNSUPPORTED_IF_GREEDY)

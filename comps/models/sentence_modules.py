@@ -27,7 +27,7 @@ class _Prompts(BaseModel):
 
 
 def with_sentence_modules(model: Model, checkpoint: Checkpoint) -> Model:
-    if not (checkpoint.folder / _MODULES_FILE).exists():
+    if not checkpoint.path(_MODULES_FILE).exists():
         pooling = checkpoint.optional_json(_POOLING_FILE)
         return replace(model, pooling=_pooling(pooling, _POOLING_FILE)) if pooling else model
     modules = _modules(checkpoint)
@@ -41,7 +41,7 @@ def with_sentence_modules(model: Model, checkpoint: Checkpoint) -> Model:
 
 def _modules(checkpoint: Checkpoint) -> list[_Module]:
     try:
-        modules = TypeAdapter(list[_Module]).validate_json((checkpoint.folder / _MODULES_FILE).read_text("utf-8-sig"))
+        modules = TypeAdapter(list[_Module]).validate_json(checkpoint.path(_MODULES_FILE).read_text("utf-8-sig"))
     except (OSError, UnicodeError, ValidationError) as error:
         raise VlmeshError(f"cannot read {_MODULES_FILE}: {one_line(error)}") from None
     for index, module in enumerate(modules):

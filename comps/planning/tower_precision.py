@@ -30,7 +30,8 @@ class TowerFootprint(NamedTuple):
     def of(cls, vision: Vision, asked: DTypeName, gpu: Gpu | None) -> "TowerFootprint":
         more_cache = default_cache_bytes(vision) - _USUAL_CACHE_BYTES
         if not needs_torch(vision, asked, bool(gpu)):
-            is_narrow = (vision.published_dtype if asked == "auto" else asked) in ("bfloat16", "float16")
+            stored = "float32" if vision.is_adapted else vision.published_dtype  # merged weights are not rounded
+            is_narrow = (stored if asked == "auto" else asked) in ("bfloat16", "float16")
             weights = vision.num_parameters * (2 if is_narrow else 4)
             needed = weights + 4 * vision.activation_values + _NATIVE_RUNTIME_BYTES + more_cache
             return cls("native", weights, needed, ())

@@ -64,21 +64,27 @@ def find_templates(checkpoint: Checkpoint, override: str | None, has_processor: 
     """
     if override:
         return {"default": _read(Path(override)) if os.path.isfile(override) else override}
-    main = checkpoint.folder / "chat_template.jinja"
-    default = {"default": _read(main)} if main.exists() else {}
+    readers = (_of_processor, _of_tokenizer) if has_processor else (_of_tokenizer, _of_processor)
+    return next(filter(None, (read(part) for read in readers for part in checkpoint.parts)), {})
 
-    def named(*names: str) -> dict[str, str]:
-        files = {name: f"additional_chat_templates/{name}.jinja" for name in names}
-        return {name: _read(checkpoint.fetch(file)) for name, file in files.items() if checkpoint.has(file)}
 
-    def of_processor() -> dict[str, str]:
-        found = _listed(checkpoint, "processor_config.json") or _listed(checkpoint, "chat_template.json")
-        return {"default": found["default"]} if "default" in found else default or named("default")
+def _of_processor(checkpoint: Checkpoint) -> dict[str, str]:
+    found = _listed(checkpoint, "processor_config.json") or _listed(checkpoint, "chat_template.json")
+    return {"default": found["default"]} if "default" in found else _main(checkpoint) or _named(checkpoint, "default")
 
-    def of_tokenizer() -> dict[str, str]:
-        return default | named("default", "tool_use") or _listed(checkpoint, "tokenizer_config.json")
 
-    return (of_processor() or of_tokenizer()) if has_processor else (of_tokenizer() or of_processor())
+def _of_tokenizer(checkpoint: Checkpoint) -> dict[str, str]:
+    return _main(checkpoint) | _named(checkpoint, "default", "tool_use") or _listed(checkpoint, "tokenizer_config.json")
+
+
+def _main(checkpoint: Checkpoint) -> dict[str, str]:
+    path = checkpoint.path("chat_template.jinja")
+    return {"default": _read(path)} if path.exists() else {}
+
+
+def _named(checkpoint: Checkpoint, *names: str) -> dict[str, str]:
+    files = {name: f"additional_chat_templates/{name}.jinja" for name in names}
+    return {name: _read(checkpoint.fetch(file)) for name, file in files.items() if checkpoint.has(file)}
 
 
 class _NamedTemplate(BaseModel):

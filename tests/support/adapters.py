@@ -99,8 +99,5 @@ def trained_adapter(folder, base, seed=0, num_steps=3, inputs=None, learning_rat
         torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
         optimiser.step()
     model.save_pretrained(folder)
-    head = oracle.model.get_output_embeddings()
-    head = getattr(head, "base_layer", head)
-    head.weight = torch.nn.Parameter(head.weight.detach().clone())  # merging into a tied head would change both
     oracle.model = model.merge_and_unload().eval()
     return oracle

@@ -69,7 +69,7 @@ def run(settings: ServeSettings) -> None:
             log.info("%s: %s", flag(name), field.description)
     require_runtimes(stages, encoder)
     if settings.nnodes == 1:  # else each service downloads only what it needs
-        _download(checkpoint)
+        _download(checkpoint.bare)
     first_port = settings.scheduler_port or (SCHEDULER_PORT if settings.nnodes > 1 else None)
     ports = [first_port + n if first_port else free_port() for n in range(1 + settings.standby_schedulers)]
     token = settings.mesh_token or secrets.token_hex(24)

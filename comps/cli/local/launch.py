@@ -65,7 +65,7 @@ class Launcher:
 
     def __init__(self, supervisor: Supervisor, checkpoint: Checkpoint, shared: dict[str, Any]) -> None:
         self._supervisor = supervisor
-        self._shared = shared | {"revision": checkpoint.revision if checkpoint.on_hub else None}
+        self._shared = shared | {"revision": checkpoint.revision if checkpoint.is_pinned else None}
         inherited = {name: value for name, value in os.environ.items() if not name.upper().startswith("VLMESH_")}
         inherited |= {name: os.environ[name] for name in [kernels.VARIABLE] if name in os.environ}
         self._environment = inherited | {"HF_HUB_DISABLE_PROGRESS_BARS": "1"}

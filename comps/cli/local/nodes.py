@@ -30,9 +30,9 @@ def count_stages(settings: ServeSettings, spec: DecoderSpec) -> int:
 def join_command(settings: ServeSettings, checkpoint: Checkpoint, ports: list[int], num_stages: int) -> str:
     listening = "0.0.0.0" if settings.host in ("127.0.0.1", "localhost", "::1") else settings.host
     address = ",".join(join_address(settings.advertise_host or reachable_host(listening), port) for port in ports)
-    model = (
-        [checkpoint.name, "--revision", checkpoint.revision] if checkpoint.on_hub else [checkpoint.folder.absolute()]
-    )
+    own = checkpoint.parts[0]
+    model = [own.name if own.on_hub else own.folder.absolute()]
+    model += ["--revision", checkpoint.revision] if checkpoint.is_pinned else []
     words = ["vlmesh", "join", *model, "--scheduler", address, "--stages", num_stages // settings.nnodes]
     for name in (*StageOptions.model_fields, "dtype", "backend", "device", "log_format", *TlsOptions.model_fields):
         value = getattr(settings, name)

@@ -32,7 +32,8 @@ class WeightCache:
         if host.file_system(parent) in host.IN_MEMORY:
             log.warning("packed weights are not cached: in %s they would take memory; set --weight-cache-dir", parent)
             return None
-        group = key_of(checkpoint.revision, precision.weights, precision.quantization, instruction_set()).hex()[:16]
+        revision = checkpoint.bare.revision  # adapters are computed beside the packed weights
+        group = key_of(revision, precision.weights, precision.quantization, instruction_set()).hex()[:16]
         return cls(Folder(parent, options.weight_cache_size, group))
 
     def place(self, weights: StageWeights, num_threads: int, is_standby: bool) -> Placement:

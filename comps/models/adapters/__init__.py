@@ -16,7 +16,7 @@ from ..files.checksums import FileVersions
 from ..files.header import StoredTensor, read_header
 from ..files.location import Location
 from .config import CONFIG_FILE, LoraConfig
-from .pairs import Contents, Pair, sort_tensors
+from .pairs import Contents, Pair, module_key, sort_tensors
 from .placement import Placement, place
 
 WEIGHTS_FILE = "adapter_model.safetensors"
@@ -52,12 +52,14 @@ class Adapter:
         with _blaming(name):
             location = Location.find(path, None, [CONFIG_FILE], CONFIG_FILE)
         adapter = cls.read(name, location)
-        if tower := adapter.place(checkpoint, model).tower:
+        adapter.place(checkpoint, model)
+        towers = model.vision.tensor_prefixes if model.vision else ()
+        if tower := adapter.trained_pairs(towers):
             raise VlmeshError(
                 f"the adapter {name}: it changes the vision tower ({next(iter(tower.values())).module}), which all "
                 f"adapters of a mesh share. Serve its folder as the model instead, by `vlmesh serve {path}`"
             )
-        if checkpoint.adapter and checkpoint.adapter.place(checkpoint, model).tower:
+        if checkpoint.adapter and checkpoint.adapter.trained_pairs(towers):
             raise VlmeshError(
                 f"the adapter {name} is for the bare base, but the model {checkpoint.adapter.name} is an adapter "
                 "that changes the vision tower. Serve them in two meshes"
@@ -70,16 +72,11 @@ class Adapter:
         with _blaming(name):
             if not location.has(CONFIG_FILE):
                 raise VlmeshError(f"{location.name} has no {CONFIG_FILE}")
-            values = read_json(location.folder / CONFIG_FILE)
-            config = LoraConfig.read(values)
-            path = _fetch_weights(location)
+            config, path = LoraConfig.read(read_json(location.folder / CONFIG_FILE)), _fetch_weights(location)
             versions = FileVersions([path])
-            contents = sort_tensors(read_header(path), config)
-            with path.open("rb") as file:
-                digest = hashlib.file_digest(file, "sha256")
-            digest.update(json.dumps(values, sort_keys=True).encode())
+            contents, digest = sort_tensors(read_header(path), config), _digest(location.folder)
             versions.check(path)
-        return cls(name, location, digest.hexdigest(), config, contents, versions)
+        return cls(name, location, digest, config, contents, versions)
 
     @property
     def path(self) -> Path:
@@ -95,10 +92,16 @@ class Adapter:
         return sum(math.prod(pair.a.shape) + math.prod(pair.b.shape) for pair in self.contents.pairs.values())
 
     def place(self, checkpoint: Base, model: Model) -> Placement:
-        """Raises unless it fits. Pairs on the tower that were never trained are left out."""
+        """Raises unless it fits the decoder."""
         with self.blamed():
-            placement = place(self.contents, model, self.bases(checkpoint))
-            return placement._replace(tower={key: p for key, p in placement.tower.items() if not self._is_zero(p)})
+            return place(self.contents, model, self.bases(checkpoint))
+
+    def trained_pairs(self, prefixes: tuple[str, ...]) -> dict[str, Pair]:
+        """Those on stored tensors under the prefixes, by `module_key`. A frozen module's b is still all zeros."""
+        starts = tuple(map(module_key, prefixes))
+        pairs = {key: pair for key, pair in self.contents.pairs.items() if f"{key}.".startswith(starts)}
+        with self.blamed():
+            return {key: pair for key, pair in pairs.items() if self.stored_bytes(pair.b).strip(b"\0")}
 
     def bases(self, checkpoint: Base) -> str:
         """Ends the message for a pair that does not fit."""
@@ -115,16 +118,21 @@ class Adapter:
         with self.path.open("rb") as file:
             file.seek(span.start)
             data = file.read(len(span))
-        if not self._versions.are_current() and self.read(self.name, self.location).digest != self.digest:
+        if not self._versions.are_current() and _digest(self.location.folder) != self.digest:
             raise RestartError(f"{self.path} has changed since the service started")
         return data
-
-    def _is_zero(self, pair: Pair) -> bool:
-        return not self.stored_bytes(pair.b).strip(b"\0")
 
 
 def holds_adapter(location: Location) -> bool:
     return any(map(location.has, (CONFIG_FILE, WEIGHTS_FILE, _PICKLE_FILE)))
+
+
+def _digest(folder: Path) -> str:
+    """The same however the settings' text is laid out."""
+    with (folder / WEIGHTS_FILE).open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256")
+    digest.update(json.dumps(read_json(folder / CONFIG_FILE), sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 def _fetch_weights(location: Location) -> Path:

@@ -19,24 +19,18 @@ class Placement(NamedTuple):
     copies: dict[str, StoredTensor]
     """By our names."""
 
-    tower: dict[str, Pair]
-    """By `module_key`. Only the encoder knows a tower's modules, so it checks these."""
-
 
 def place(contents: Contents, model: Model, bases: str) -> Placement:
-    """`bases` ends the message for a pair that does not fit."""
-    modules, placement = _linear_modules(model), Placement({}, {}, {})
-    unused = tuple(map(module_key, model.unused_prefixes))
-    tower = tuple(map(module_key, model.vision.tensor_prefixes if model.vision else ()))
+    """`bases` ends the message for a pair that does not fit. Those on a tower are left to the encoder."""
+    modules, placement = _linear_modules(model), Placement({}, {})
+    others = tuple(map(module_key, model.unused_prefixes + (model.vision.tensor_prefixes if model.vision else ())))
     for key, pair in contents.pairs.items():
         if members := modules.get(key):
-            check_shape(f"the pair for {pair.module}", pair.shape, _fused_shape(members), bases)
+            check_shape(pair, _fused_shape(members), bases)
             placement.decoder.update(dict.fromkeys(members, pair))
-        elif f"{key}.".startswith(tower):
-            placement.tower[key] = pair
-        elif len(pair.shape) > 2:
-            raise VlmeshError(f"it adapts a convolution ({pair.module}), which is not applied. {MERGE_IT}")
-        elif not f"{key}.".startswith(unused):
+        elif not f"{key}.".startswith(others):
+            if len(pair.shape) > 2:
+                raise VlmeshError(f"it adapts a convolution ({pair.module}), which is not applied. {MERGE_IT}")
             raise VlmeshError(f"it adapts {pair.module}, and the model has no such linear module; {bases}")
     tables = modules | {_embedding_key(model): {EMBEDDING: (model.decoder.num_embeddings, model.decoder.hidden_size)}}
     for key, copy in contents.copies.items():
@@ -47,9 +41,10 @@ def place(contents: Contents, model: Model, bases: str) -> Placement:
     return placement
 
 
-def check_shape(what: str, found: Shape, due: Shape, bases: str) -> None:
-    if found != due:
-        raise VlmeshError(f"{what} fits a weight of shape {list(found)}, and the model's is {list(due)}; {bases}")
+def check_shape(pair: Pair, due: Shape, bases: str) -> None:
+    if pair.shape != due:
+        shapes = f"a weight of shape {list(pair.shape)}, and the model's is {list(due)}"
+        raise VlmeshError(f"the pair for {pair.module} fits {shapes}; {bases}")
 
 
 def changed_copy(copy: StoredTensor) -> VlmeshError:

@@ -79,7 +79,7 @@ class TokenizerFiles:
 
 def _find(checkpoint: Checkpoint, model: Model) -> TokenizerFiles:
     order = [SENTENCEPIECE, TOKENIZER_JSON] if model.prefers_sentencepiece else [TOKENIZER_JSON, SENTENCEPIECE]
-    folder = checkpoint.folder
+    folder = checkpoint.path(TOKENIZER_JSON).parent
     path = next((folder / name for name in (*order, VOCAB) if (folder / name).exists()), None)
     if path is None:
         wanted = VOCAB if (folder / MERGES).exists() else f"{order[0]}, {order[1]}, or {VOCAB} with {MERGES}"
@@ -138,7 +138,7 @@ def check_tokenizer_files(checkpoint: Checkpoint, model: Model) -> TokenizerFile
         required += [t if isinstance(t, str) else t.content for t in files.config.additional_special_tokens or ()]
         listing = CONFIG
     if missing := [token for token in dict.fromkeys(required) if token not in known]:
-        raise VlmeshError(f"{checkpoint.folder / listing} is incomplete: it gives no id to {', '.join(missing)}")
+        raise VlmeshError(f"{checkpoint.path(listing)} is incomplete: it gives no id to {', '.join(missing)}")
     return files
 
 

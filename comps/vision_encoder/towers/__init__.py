@@ -5,6 +5,7 @@ from typing import Literal
 
 from ...common.errors import VlmeshError
 from ...common.settings import DTypeName
+from ...models.adapters.config import MERGE_IT
 from ...models.checkpoint import Checkpoint
 from ...models.family import Vision
 from ...models.plugins import blaming, find_entry
@@ -46,4 +47,6 @@ def load_tower(
         tower = entry.load()(checkpoint, vision, options)
         if not isinstance(tower, Tower):
             raise TypeError(f"it returned a {type(tower).__name__}, which lacks a member of Tower")
-        return tower
+    if vision.is_adapted and not isinstance(tower, import_module(".vit", __name__).VitTower):
+        raise VlmeshError(f"the adapter changes the tower {vision.tower!r}, which reads its own weights. {MERGE_IT}")
+    return tower

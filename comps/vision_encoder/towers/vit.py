@@ -25,12 +25,12 @@ if TYPE_CHECKING:
     from .compute.torch_vit import TorchVit
 
 
-def _storage(checkpoint: Checkpoint, options: TowerOptions) -> Storage:
+def _storage(checkpoint: Checkpoint, vision: Vision, options: TowerOptions) -> Storage:
     if options.quantization:
         return options.quantization
     if options.dtype in ("bfloat16", "float16"):
         return options.dtype
-    return "int8" if was_checked(checkpoint) else "stored"
+    return "int8" if not vision.is_adapted and was_checked(checkpoint) else "stored"
 
 
 class VitTower(ABC):
@@ -51,7 +51,9 @@ class VitTower(ABC):
 
             self._compute = torch_vit.TorchVit(vision, self._spec, self._weights, options)
         else:
-            storage = _storage(checkpoint, options)
+            storage = _storage(checkpoint, vision, options)
+            if storage in ("bfloat16", "float16"):
+                self._weights.merger.dtype = np.dtype(storage)
             self._compute = NativeVit(self._spec, vision.pixel_scale, self._weights, storage, options.num_threads)
         self.arithmetic = self._compute.arithmetic
         self.batch_size = batch_size(vision, options.on_gpu)

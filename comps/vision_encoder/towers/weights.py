@@ -9,6 +9,7 @@ from ...common.rpc.tensors import Array
 from ...models.checkpoint import Checkpoint
 from ...models.layer_spec import Shape
 from ...models.tensors.tensor_files import TensorFiles, refuse_unexpected
+from .merging import Merger
 
 
 class Source(NamedTuple):
@@ -48,6 +49,8 @@ class TowerWeights:
         self._stored = {name: self._find(source, shapes[name]) for name, source in self._sources.items()}
         others = set(self._files.names()).difference(*self._stored.values())
         refuse_unexpected(name for name in others if name.startswith(prefixes) and not name.startswith(unused))
+        stored_shapes = {name: self._files.stored_shape(name) for names in self._stored.values() for name in names}
+        self.merger = Merger(checkpoint, prefixes, stored_shapes, unused)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -56,7 +59,7 @@ class TowerWeights:
         return self.shapes[name]
 
     def read(self, name: str) -> Array:
-        """In the stored type."""
+        """In the stored type, or in the merger's if an adapter changes it."""
         return self.read_rows(name, range(self.shapes[name][0]))
 
     def read_rows(self, name: str, rows: range) -> Array:
@@ -64,10 +67,11 @@ class TowerWeights:
         if not stored:
             whole = np.ones(shape, np.float32)
         elif source.extra_axes or source.are_scalars or source.shape:
-            whole = np.stack([source.convert(self._files.read_part(each)) for each in stored]).reshape(shape)
+            parts = (self.merger.merged(each, self._files.read_part(each)) for each in stored)
+            whole = np.stack(list(map(source.convert, parts))).reshape(shape)
         else:
-            own = range(source.part * shape[0], (source.part + 1) * shape[0])
-            return self._files.read(stored[0], own[rows.start : rows.stop])
+            own = range(source.part * shape[0], (source.part + 1) * shape[0])[rows.start : rows.stop]
+            return self.merger.merged(stored[0], self._files.read(stored[0], own), own.start)
         return np.ascontiguousarray(whole[rows.start : rows.stop])
 
     def checksum(self) -> int:

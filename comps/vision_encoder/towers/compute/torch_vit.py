@@ -40,6 +40,7 @@ class TorchVit:
         self._spec = spec
         self._device, self._dtype = configure_torch(vision, options)
         self.arithmetic = str(self._dtype)
+        weights.merger.dtype = np.dtype(self.arithmetic.removeprefix("torch."))
         mlps = filter(None, (spec.layer.mlp, *(projector.mlp for projector in spec.projectors.values())))
         self._activations: dict[str, Callable[[Tensor], Tensor]] = {
             mlp.activation: _activation(mlp.activation) for mlp in mlps

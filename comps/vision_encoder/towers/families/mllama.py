@@ -66,6 +66,7 @@ class MllamaTower:
         whole = torch.nn.ModuleDict({"vision_model": tower, "multi_modal_projector": self._projector}).eval()
         shapes = {name: tuple(blank.shape) for name, blank in whole.state_dict().items()}
         self._weights = TowerWeights(checkpoint, vision.tensor_prefixes, shapes, lambda n: Source((n, f"model.{n}")))
+        self._weights.merger.dtype = np.dtype(self.arithmetic.removeprefix("torch."))
         state = {name: to_tensor(self._weights.read(name)).to(self._device, self._dtype) for name in shapes}
         whole.load_state_dict(state, assign=True)
 
