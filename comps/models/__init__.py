@@ -5,7 +5,7 @@ import dataclasses
 from ..common.errors import VlmeshError
 from ..common.settings import Float
 from .checkpoint import Checkpoint
-from .config import Json, NoOpValues, refuse_unsupported
+from .config import Json, NoOpValues, refuse_unsupported, sections_of
 from .families import codeshell, idefics3, mllama
 from .families.decoders import DECODERS, is_own_class, read_text_model
 from .families.gemma import gemma3, gemma4
@@ -13,9 +13,15 @@ from .families.internvl import hf, original
 from .families.nearest import nearest
 from .families.qwen import vl
 from .family import Model
+from .files.header import tensor_names
 from .generation_config import with_generation_config
+from .names import EACH_EXPERT
 from .plugins import Family, find_plugin, plugin_types
+from .quantisation.modules import stored_schemes
+from .quantisation.scheme import Quantisation, Scheme
+from .quantisation.settings import read_quantisation
 from .sentence_modules import with_sentence_modules
+from .spec import EMBEDDING
 from .validation import check_model
 
 FAMILIES: dict[str, Family] = {
@@ -32,17 +38,16 @@ FAMILIES: dict[str, Family] = {
     "smolvlm": idefics3.read,
 }
 _NARROW: dict[str, Float] = {"bf16": "bfloat16", "bfloat16": "bfloat16", "f16": "float16", "float16": "float16"}
-_DECODER_KEYS = ("text_config", "llm_config")
 _UNSUPPORTED: NoOpValues = {"is_causal": (True,), "use_bidirectional_attention": (False,), "per_layer_config": ({}, [])}
 
 
 def read_model(checkpoint: Checkpoint) -> Model:
     config = checkpoint.json("config.json")
     family = _find_family(config)
-    sections = [config, *(config[key] for key in _DECODER_KEYS if isinstance(config.get(key), dict))]
+    sections = sections_of(config)
+    # In an IR the graph says how weights are stored, whatever they were exported from.
+    quantisation = None if checkpoint.is_ir else read_quantisation(checkpoint.folder)
     for section in sections:
-        if not checkpoint.is_ir:  # there the graph says how weights are stored, whatever they were exported from
-            _refuse_quantised(section)
         if not str(config.get("model_type")).startswith("gemma4"):  # which reads these keys itself
             refuse_unsupported(section, _UNSUPPORTED, "config.json")
     _refuse_other_code(config)
@@ -55,10 +60,12 @@ def read_model(checkpoint: Checkpoint) -> Model:
         if checkpoint.is_ir:
             raise VlmeshError("the IR of a vision model is not supported; serve its original checkpoint")
         model.vision.published_dtype = str(_declared_dtype(sections) or "float32")
+    schemes = _schemes(checkpoint, model, quantisation) if quantisation else {}
     return dataclasses.replace(
         with_sentence_modules(with_generation_config(model, checkpoint, sections), checkpoint),
         stored_int8=checkpoint.is_ir and any(tensor.scales for tensor in checkpoint.ir_tensors.values()),
-        stored_dtype=_stored_dtype(checkpoint, model, sections),
+        stored_dtype=_stored_dtype(checkpoint, model, sections, EMBEDDING if schemes else None),
+        schemes=schemes,
     )
 
 
@@ -67,10 +74,18 @@ def open_model(name: str, revision: str | None = None) -> tuple[Checkpoint, Mode
     return checkpoint, read_model(checkpoint)
 
 
-def _stored_dtype(checkpoint: Checkpoint, model: Model, sections: list[Json]) -> Float:
+def _schemes(checkpoint: Checkpoint, model: Model, quantisation: Quantisation) -> dict[str, Scheme]:
+    def names_of(name: str) -> list[str]:
+        return [stored.replace(EACH_EXPERT, "0") for stored in model.stored_names(name)]
+
+    stored = checkpoint.weight_index or tensor_names(checkpoint.folder / checkpoint.weights_file)
+    return stored_schemes(quantisation, model.decoder, names_of, stored)
+
+
+def _stored_dtype(checkpoint: Checkpoint, model: Model, sections: list[Json], matrix: str | None) -> Float:
     """That of one matrix if its file is here, else what config.json declares. Only memory is planned by it."""
-    matrix = next(name for name, shape in model.decoder.layers[0].shapes().items() if len(shape) == 2)
-    found = [checkpoint.stored_type(name) for name in model.stored_names(f"layers.0.{matrix}")]
+    first = next(name for name, shape in model.decoder.layers[0].shapes().items() if len(shape) == 2)
+    found = [checkpoint.stored_type(name) for name in model.stored_names(matrix or f"layers.0.{first}")]
     return _NARROW.get(str(next(filter(None, found), _declared_dtype(sections))).lower(), "float32")
 
 
@@ -101,10 +116,3 @@ def _refuse_other_code(config: Json) -> None:
                 f"config.json: auto_map runs {name} in the place of {kind}, and a checkpoint's code is never run. "
                 "To port it, see docs/adding-a-model.md"
             )
-
-
-def _refuse_quantised(section: Json) -> None:
-    if settings := section.get("quantization_config"):
-        method = settings.get("quant_method", "pre-quantised") if isinstance(settings, dict) else settings
-        name = f"{method.upper()} (quant_method {method})" if method in ("awq", "gptq") else method
-        raise VlmeshError(f"{name} checkpoints are not supported; use the original weights with --quantization int8")

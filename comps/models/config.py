@@ -26,6 +26,11 @@ def read_json(path: Path) -> Json:
     return value
 
 
+def sections_of(config: Json) -> list[Json]:
+    """config.json, and the part of it that describes the decoder."""
+    return [config, *(config[key] for key in ("text_config", "llm_config") if isinstance(config.get(key), dict))]
+
+
 def parse(schema: type[Schema], values: object, where: str) -> Schema:
     try:
         return schema.model_validate(values)

@@ -12,6 +12,7 @@ from ..common.settings import Float
 from ..v1.sequence_pb2 import Grid, TileLayout
 from .chat_format import ChatFormat
 from .config import Json
+from .quantisation.scheme import Scheme
 from .spec import EMBEDDING, HEAD, DecoderSpec
 from .tower_spec import PixelScale, TowerSpec
 from .video import UsualFrames, VideoFormat
@@ -161,7 +162,10 @@ class Model:
     """Whether embeddings are scaled to length 1."""
 
     stored_dtype: Float = "float32"
-    """Of the decoder's matrices, unless `stored_int8`."""
+    """Of the decoder's matrices, unless `stored_int8`, and but for those with `schemes`."""
+
+    schemes: dict[str, Scheme] = field(default_factory=dict, hash=False)
+    """Of the tensors of `DecoderSpec.tensors` that are stored quantised. Memory is planned by it, and nothing read."""
 
     unused_prefixes: tuple[str, ...] = ()
     """Checkpoint tensors under these prefixes play no part in what is served, such as those for sound."""

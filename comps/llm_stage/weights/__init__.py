@@ -17,6 +17,7 @@ from ...models.files.checksums import checksum
 from ...models.layer_spec import Shape
 from ...models.tensors.int8_matrix import Int8Matrix
 from ...models.tensors.ir_files import IrFiles
+from ...models.tensors.quantised_matrix import QuantisedMatrix
 from ...models.tensors.tensor_files import TensorFiles, refuse_unexpected
 from .experts import ExpertSlices, each_stored_name, find_experts, is_experts
 from .slices import Share, Slice, find_slice
@@ -54,11 +55,12 @@ class StageWeights:
                 raise VlmeshError("the IR of a mixture of experts is not supported; serve its original checkpoint")
         known = set(_stored_names(model))
         others = model.unused_prefixes + (model.vision.tensor_prefixes if model.vision else ())
-        refuse_unexpected(
+        spare = (
             name
             for name in files.names()
             if name not in known and not name.startswith(others) and not name.endswith("rotary_emb.inv_freq")
         )
+        refuse_unexpected(files.without_idle_biases(spare) if isinstance(files, TensorFiles) else spare)
 
     def __contains__(self, name: str) -> bool:
         return name in self._slices or name in self._experts
@@ -68,14 +70,15 @@ class StageWeights:
         return (self._experts.get(name) or self._slices[name]).shape
 
     def read(self, *names: str) -> Array:
-        """The tensors as stored, but an IR's 8-bit ones in float32.
+        """The tensors as stored, but quantised ones in float32.
 
         Several are joined along the axis of their outputs, for one matrix product in place of many.
         """
         if names[0] not in self._experts:
             return self._read([self._slices[name] for name in names])
         count, height, width = self.shape(names[0])
-        result = np.empty((count, len(names), height, width), self.read_expert(names[0], 0).dtype)
+        dtypes = {self.read_expert(name, 0).dtype for name in names}
+        result = np.empty((count, len(names), height, width), dtypes.pop() if len(dtypes) == 1 else np.float32)
         for number, place in np.ndindex(count, len(names)):
             result[number, place] = self.read_expert(names[place], number)
         return result.reshape(count, -1, width)
@@ -89,6 +92,23 @@ class StageWeights:
         """`read(name)[rows.start : rows.stop]`, without reading the other rows."""
         piece = self._slices[name]
         return self._read([replace(piece, rows=piece.rows[rows.start : rows.stop])])
+
+    def is_quantised(self, name: str) -> bool:
+        """Whether `read_quantised` can give it. Experts must all be so, and alike but for their order of columns."""
+        if name in self._experts:
+            return self._experts[name].is_quantised
+        return isinstance(self._files, TensorFiles) and self._files.packed(self._slices[name].stored) is not None
+
+    def read_quantised(self, name: str, rows: range | None = None, expert: int | None = None) -> QuantisedMatrix:
+        """What `read_rows` or `read_expert` would give, but with the stored codes, scales and zero points."""
+        assert isinstance(self._files, TensorFiles)
+        wanted = slice(None) if rows is None else slice(rows.start, rows.stop)
+        if expert is not None:
+            return self._experts[name].read_quantised(self._files, expert, self._experts[name].rows[wanted])
+        piece = self._slices[name]
+        packed, runs = self._files.packed(piece.stored), replace(piece, rows=piece.rows[wanted]).runs()
+        assert packed and piece.columns
+        return QuantisedMatrix.join([packed.read(range(first, first + size), piece.columns) for first, size in runs])
 
     def read_int8(self, *names: str) -> Int8Matrix | None:
         """Like `read`, but as an IR stores them. None unless all are 8-bit and the stage has one rank."""

@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 
+import numpy as np
+
 from ...common.rpc.tensors import Array
 from ...models.family import Model
 from ...models.layer_spec import Shape
 from ...models.names import EACH_EXPERT
+from ...models.tensors.quantised_matrix import QuantisedMatrix
 from ...models.tensors.tensor_files import TensorFiles
 from .slices import Share
 
@@ -27,18 +30,31 @@ class ExpertSlices:
     rows: range
     columns: range
     transposed: bool = False
+    is_quantised: bool = False
+    """Whether all are, and in one way."""
+
+    widens: bool = False
+    """Whether they differ in their types, so that all are read as float32."""
 
     @property
     def shape(self) -> Shape:
         return self.count, len(self.rows), len(self.columns)
 
     def read(self, files: TensorFiles, number: int) -> Array:
+        if self.is_quantised:
+            return self.read_quantised(files, number, self.rows).dequantised()
         rows, columns = (slice(axis.start, axis.stop) for axis in (self.rows, self.columns))
         if EACH_EXPERT in self.stored:
-            return files.read_part(self.stored.replace(EACH_EXPERT, str(number)), rows, columns)
+            matrix = files.read_part(self.stored.replace(EACH_EXPERT, str(number)), rows, columns)
+            return matrix.astype(np.float32) if self.widens else matrix
         if self.transposed:
             return files.read_part(self.stored, number, columns, rows).T
         return files.read_part(self.stored, number, rows, columns)
+
+    def read_quantised(self, files: TensorFiles, number: int, rows: range) -> QuantisedMatrix:
+        packed = files.packed(self.stored.replace(EACH_EXPERT, str(number)))
+        assert packed
+        return packed.read(rows, self.columns, 0 if EACH_EXPERT in self.stored else number)
 
 
 def find_experts(files: TensorFiles, model: Model, share: Share, name: str, shape: Shape) -> ExpertSlices:
@@ -48,17 +64,18 @@ def find_experts(files: TensorFiles, model: Model, share: Share, name: str, shap
     candidates = model.stored_names(name)
     for stored in candidates:
         if EACH_EXPERT in stored and each_stored_name(stored, 1)[0] in files.names():
-            for single in each_stored_name(stored, count):
-                files.find((single,), (height, width))
-            return ExpertSlices(stored, count, rows, columns)
+            singles = [files.find((single,), (height, width)) for single in each_stored_name(stored, count)]
+            schemes = {packed.scheme if packed else None for packed in map(files.packed, singles)}
+            is_quantised, widens = len(schemes) == 1 and None not in schemes, len(set(map(files.dtype, singles))) > 1
+            return ExpertSlices(stored, count, rows, columns, False, is_quantised, widens)
     prefix, module, _ = name.rsplit(".", 2)
     size, hidden_size = (width, height) if module == "experts_down" else (height, width)
     transposed = _is_transposed(files, model, prefix, size, hidden_size)
     if module != "experts_down":
         first, height = size * (module == "experts_up"), 2 * size
         rows = range(first + rows.start, first + rows.stop)
-    stored = files.find(candidates, (count, width, height) if transposed else (count, height, width))
-    return ExpertSlices(stored, count, rows, columns, transposed)
+    stored = files.find(candidates, (count, width, height) if transposed else (count, height, width), transposed)
+    return ExpertSlices(stored, count, rows, columns, transposed, files.packed(stored) is not None)
 
 
 def _is_transposed(files: TensorFiles, model: Model, prefix: str, size: int, hidden_size: int) -> bool:

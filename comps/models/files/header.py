@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -40,11 +41,12 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
         except (ValueError, TypeError, RecursionError):
             raise VlmeshError(f"{path} has no safetensors header: it is cut short, or only a Git LFS pointer") from None
     tensors = {}
-    for name, entry in entries.items():
+    for name, entry in sorted(entries.items(), key=lambda pair: pair[1].data_offsets):
         span = range(start + entry.data_offsets[0], start + entry.data_offsets[1])
         if span.stop > size:
             raise VlmeshError(f"{path} is cut short: it has {size} bytes, and tensor {name} ends at {span.stop}")
-        if entry.dtype in FLOAT_BYTES and len(span) != math.prod(entry.shape) * FLOAT_BYTES[entry.dtype]:
+        bits = re.search(r"\d{1,2}", entry.dtype)
+        if 8 * len(span) != math.prod(entry.shape) * (int(bits[0]) if bits else 8):
             raise VlmeshError(f"{path} gives tensor {name} {len(span)} bytes, which do not fit its shape")
         tensors[name] = StoredTensor(name, entry.dtype, entry.shape, span)
     return tensors
@@ -60,9 +62,9 @@ def stored_type(path: Path, name: str) -> str | None:
         return None
 
 
-def data_offsets(path: Path) -> dict[str, int]:
-    """Where each tensor starts in a file that safetensors has found sound."""
-    with path.open("rb") as file:
-        length = int.from_bytes(file.read(8), "little")
-        header = json.loads(file.read(length))
-    return {name: 8 + length + entry["data_offsets"][0] for name, entry in header.items() if name != "__metadata__"}
+def tensor_names(path: Path) -> set[str] | None:
+    """None if the file is absent or broken."""
+    try:
+        return set(read_header(path))
+    except (OSError, VlmeshError):
+        return None

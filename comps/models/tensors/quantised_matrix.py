@@ -1,7 +1,8 @@
 """A matrix of 4-bit or 8-bit weights in one form, however a checkpoint packs them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Any, Literal
 
 import ml_dtypes
 import numpy as np
@@ -21,6 +22,8 @@ LEVELS: dict[Code, Array] = {
 
 MIDDLE: dict[Code, int] = {"int4": 8, "int8": 128, "fp4": 0, "fp8": 0}
 """The zero point of weights that have none of their own."""
+
+_VALUES_IN_CACHE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,15 @@ class QuantisedMatrix:
 
     factors: Array | None = None
     """float32 [rows], from a scale for the whole tensor. None for ones."""
+
+    @classmethod
+    def join(cls, parts: Sequence["QuantisedMatrix"]) -> "QuantisedMatrix":
+        """The rows of parts that are alike in all else."""
+        if len(parts) == 1:
+            return parts[0]
+        names = [name for name in ("codes", "scales", "zeros", "factors") if getattr(parts[0], name) is not None]
+        joined: dict[str, Any] = {name: np.concatenate([getattr(part, name) for part in parts]) for name in names}
+        return replace(parts[0], **joined)
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -74,7 +86,16 @@ class QuantisedMatrix:
         scales = self.scales.astype(np.float32)
         if self.factors is not None:
             scales *= self.factors[:, None]
-        weights: Array = LEVELS[self.code][self.codes]
-        weights -= MIDDLE[self.code] if self.zeros is None else self.zeros[:, self.groups]
-        weights *= scales[:, self.groups]
+        weights = np.empty(self.shape, np.float32)
+        sizes = None if self.order is not None else np.bincount(self.groups)
+
+        def spread(values: Array) -> Array:
+            return values.take(self.groups, 1) if sizes is None else values.repeat(sizes, 1)
+
+        step = max(_VALUES_IN_CACHE // self.shape[1], 1)
+        for rows in (slice(start, start + step) for start in range(0, len(weights), step)):
+            block = weights[rows]
+            block[...] = LEVELS[self.code].take(self.codes[rows]) if self.code in ("fp4", "fp8") else self.codes[rows]
+            block -= MIDDLE[self.code] if self.zeros is None else spread(self.zeros[rows].astype(np.float32))
+            block *= spread(scales[rows])
         return weights

@@ -1,57 +1,90 @@
 """Reads single tensors from a checkpoint's safetensors files. Only the encoder and the stages import this."""
 
-import contextlib
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, KeysView
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from safetensors import SafetensorError, safe_open
 
 from ...common.errors import VlmeshError
-from ...common.rpc.tensors import BFLOAT16, Array  # the import also teaches numpy bfloat16
+from ...common.rpc.tensors import Array
 from ..checkpoint import Checkpoint
-from ..files.checksums import FileVersions, checksum
-from ..files.header import data_offsets
+from ..files.checksums import checksum
 from ..layer_spec import Shape
-
-_FLOAT_TYPES: dict[str, np.dtype[Any]] = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
-_BLOCK_BYTES = 16 << 20
+from ..quantisation.settings import read_quantisation
+from ..quantisation.tensor_names import FOR_ACTIVATIONS, tensors_of, weight_of
+from .packed.matrix import PackedMatrix
+from .shards import BLOCK_BYTES, FLOATS, TYPES, Shards
 
 
 class TensorFiles:
-    """Downloads only the shards that hold the tensors asked for. All that it reads is of the checkpoint's revision."""
+    """The tensors of a quantised module go by the name of its weight, and are read as that, in float32."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._checkpoint = checkpoint
-        self._headers: dict[str, dict[str, tuple[Shape, str]]] = {}
-        self._offsets: dict[str, dict[str, int]] = {}
-        self._versions = FileVersions(checkpoint.folder / shard for shard in checkpoint.shards())
-        checkpoint.check_revision()
-        single = checkpoint.weights_file
-        self._shard_of = checkpoint.weight_index or dict.fromkeys(self._header(single), single)
+        self._checkpoint, self._shards = checkpoint, Shards(checkpoint)
+        self._quantisation = read_quantisation(checkpoint.folder)
+        self._packed: dict[str, PackedMatrix] = {}
+        stored = self._shards.names()
+        weights = {name: tensors_of(name, stored) for name in map(weight_of, stored)}
+        hidden = {part for name, parts in weights.items() for part in parts if part != name}
+        if self._quantisation:
+            hidden |= {name for name in stored if name.endswith(FOR_ACTIVATIONS)}
+        self._tensors = {name: parts for name, parts in weights.items() if name not in hidden}
 
-    def names(self) -> Iterable[str]:
-        return self._shard_of.keys()
+    def names(self) -> KeysView[str]:
+        return self._tensors.keys()
 
-    def find(self, candidates: tuple[str, ...], shape: Shape) -> str:
-        """The first of the names that is stored, after checking its shape. A shard's header overrules the index."""
-        for name in candidates:
-            if name in self._shard_of and (stored := self._header(self._shard_of[name]).get(name)):
-                if stored[0] != shape:
-                    raise VlmeshError(f"tensor {name} has shape {list(stored[0])}; config.json implies {list(shape)}")
-                if stored[1] not in _FLOAT_TYPES:
-                    raise VlmeshError(f"tensor {name} is stored as {stored[1]}; only {', '.join(_FLOAT_TYPES)} load")
-                return name
-        raise VlmeshError(f"tensor {candidates[0]} is missing from {self._checkpoint.name}")
+    def find(self, candidates: tuple[str, ...], shape: Shape, transposed: bool = False) -> str:
+        """The first of the names that is stored, after checking its shape. `transposed` is for a stack of experts."""
+        name = next((n for n in candidates if n in self._tensors and self._tensors[n][0] in self._shards), None)
+        if name is None:
+            raise VlmeshError(f"tensor {candidates[0]} is missing from {self._checkpoint.name}")
+        tensors = tensors_of(name, self._shards)
+        stored = self._shards[tensors[0]]
+        if tensors == [name] and stored.dtype in FLOATS:
+            if stored.shape != shape:
+                raise VlmeshError(f"tensor {name} has shape {list(stored.shape)}; config.json implies {list(shape)}")
+        elif self._quantisation:
+            self._packed[name] = PackedMatrix.find(
+                self._shards, self._quantisation, name, candidates, shape, transposed
+            )
+        elif tensors == [name]:
+            raise VlmeshError(
+                f"tensor {name} is stored as {stored.dtype}; "
+                f"only {', '.join(FLOATS)} load unless config.json has a quantization_config"
+            )
+        else:
+            part = next(part for part in tensors if part != name)
+            raise VlmeshError(
+                f"tensor {part} is that of a quantised module, but config.json has no quantization_config"
+            )
+        return name
+
+    def packed(self, name: str) -> PackedMatrix | None:
+        """Of a tensor that has been found, if it is quantised."""
+        return self._packed.get(name)
+
+    def without_idle_biases(self, names: Iterable[str]) -> Iterator[str]:
+        """AutoGPTQ writes a bias of zeros for a module that has none. Whoever has found the module checks that."""
+        for name in names:
+            weight = name.removesuffix("bias") + "weight"
+            is_spare = name.endswith(".bias") and self._tensors.get(weight, [weight])[0] != weight
+            if not is_spare or (weight in self._packed and not self._is_zero(name)):
+                yield name
 
     def paths(self, names: Iterable[str]) -> list[Path]:
-        """The files that hold these tensors."""
-        return [self._checkpoint.fetch(shard) for shard in sorted({self._shard_of[name] for name in names})]
+        """The files that decide these tensors."""
+        paths = set()
+        for name in names:
+            paths |= {self._shards.path(part) for part in tensors_of(name, self._shards)}
+            if self._quantisation and name in self._packed:
+                paths.add(self._checkpoint.folder / self._quantisation.file)
+        return sorted(paths)
 
     def dtype(self, name: str) -> np.dtype[Any]:
-        return _FLOAT_TYPES[self._header(self._shard_of[name])[name][1]]
+        """Of what is read."""
+        return TYPES["F32" if name in self._packed else self._shards[name].dtype]
 
     def read(self, name: str, rows: range | None = None) -> Array:
         shape = self.stored_shape(name)
@@ -64,61 +97,45 @@ class TensorFiles:
         """Fills the target with the part of the tensor that starts at this row and column."""
         row_bytes = math.prod(self.stored_shape(name)[1:]) * self.dtype(name).itemsize
         columns = [slice(first_column, first_column + width) for width in target.shape[1:2]]
-        step = max(_BLOCK_BYTES // row_bytes, 1)
+        step = max(BLOCK_BYTES // row_bytes, 1)
         for start in range(0, len(target), step):
             block = target[start : start + step]
             rows = slice(first_row + start, first_row + start + len(block))
-            # Mapped anew for each block: the pages count as ours for as long as they are mapped.
-            with self._mapped(name) as tensor:
-                block[...] = tensor[rows, *columns]
+            if name in self._packed:
+                block[...] = self.read_part(name, rows, *columns)
+            else:
+                with self._shards.mapped(name) as tensor:
+                    block[...] = tensor[rows, *columns]
 
     def read_part(self, name: str, *index: int | slice) -> Array:
-        with self._mapped(name) as tensor:
-            return np.array(tensor[index], order="C")
+        """A quantised matrix takes only slices."""
+        if not (packed := self._packed.get(name)):
+            return self._shards.read(name, *index)
+        axes = [range(size) for size in packed.shape]
+        for axis, part in enumerate(index):
+            assert isinstance(part, slice)
+            axes[axis] = axes[axis][part]
+        return packed.read(axes[0], axes[1]).dequantised()
 
     def stored_bytes(self, name: str) -> Iterator[bytes]:
-        """A whole tensor, a block at a time."""
-        height, *rest = self.stored_shape(name)
-        step = max(_BLOCK_BYTES // (math.prod(rest) * self.dtype(name).itemsize), 1)
-        for start in range(0, height, step):
-            yield self.read(name, range(start, min(start + step, height))).tobytes()
+        """A whole tensor with its scales and zero points, a block at a time."""
+        return self._packed[name].stored_bytes() if name in self._packed else self._shards.stored_bytes(name)
 
     def checksum(self, prefixes: tuple[str, ...]) -> int:
         """Of the weights whose names start with one of these."""
-        headers = [self._header(shard) for shard in {s for n, s in self._shard_of.items() if n.startswith(prefixes)}]
-        floats = {
-            name for header in headers for name, (shape, kind) in header.items() if shape and kind in _FLOAT_TYPES
-        }
-        names = sorted(name for name in floats & self._shard_of.keys() if name.startswith(prefixes))
+
+        def counts(name: str) -> bool:
+            return name in self._shards and self._shards[name].dtype in FLOATS and bool(self._shards[name].shape)
+
+        names = sorted(n for n in self._tensors if n.startswith(prefixes) and (n in self._packed or counts(n)))
         return checksum(block for name in names for block in self.stored_bytes(name))
 
     def stored_shape(self, name: str) -> Shape:
-        return self._header(self._shard_of[name])[name][0]
+        is_module = name in self._packed and name.endswith(".weight")
+        return self._packed[name].shape if is_module else self._shards[name].shape
 
-    def _header(self, shard: str) -> dict[str, tuple[Shape, str]]:
-        if shard not in self._headers:
-            with self._reading(shard) as path, safe_open(path, framework="numpy") as file:
-                self._offsets[shard] = data_offsets(path)
-                slices = {name: file.get_slice(name) for name in file.keys()}  # noqa: SIM118 (not a dict)
-                self._headers[shard] = {name: (tuple(s.get_shape()), s.get_dtype()) for name, s in slices.items()}
-        return self._headers[shard]
-
-    @contextlib.contextmanager
-    def _mapped(self, name: str) -> Iterator[Array]:
-        """safetensors would parse the shard's header for each read, and that may list thousands of experts."""
-        shard, shape, dtype = self._shard_of[name], self.stored_shape(name), self.dtype(name)
-        with self._reading(shard) as path:
-            yield np.asarray(np.memmap(str(path), dtype, "r", self._offsets[shard][name], shape))
-
-    @contextlib.contextmanager
-    def _reading(self, shard: str) -> Iterator[Path]:
-        path = self._checkpoint.fetch(shard)
-        try:
-            yield path
-        except (SafetensorError, OSError, ValueError) as error:
-            raise VlmeshError(f"cannot read {path}: {error}") from None
-        finally:
-            self._versions.check(path)
+    def _is_zero(self, name: str) -> bool:
+        return self._shards[name].dtype in FLOATS and not self._shards.read(name).any()
 
 
 def refuse_unexpected(names: Iterable[str]) -> None:

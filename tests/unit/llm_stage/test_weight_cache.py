@@ -23,7 +23,7 @@ from vlmesh.llm_stage.weight_cache import WeightCache, folder, placement
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
 from vlmesh.models.checkpoint import SINGLE_FILE
-from vlmesh.models.files.header import data_offsets
+from vlmesh.models.files.header import read_header
 from vlmesh.models.tensors.tensor_files import TensorFiles
 from vlmesh.planning.pools import Pools
 from vlmesh.v1.stage_pb2 import Step
@@ -126,7 +126,7 @@ def test_a_change_that_fingerprint_size_and_date_all_miss_is_seen(loads):
     padding = {"model.rotary_emb.inv_freq": torch.zeros(1 << 20)}  # a small file is sampled whole
     tiny.edit_tensors(loads.model, lambda tensors: tensors.update(padding))
     before, revision, path = result(loads.load()), open_model(str(loads.model))[0].revision, loads.model / SINGLE_FILE
-    start, stride = data_offsets(path)["model.layers.2.mlp.down_proj.weight"], path.stat().st_size // 256
+    start, stride = read_header(path)["model.layers.2.mlp.down_proj.weight"].span.start, path.stat().st_size // 256
     change_in_secret(path, next(at for at in range(start, start + stride, 4) if 4096 <= at % stride < stride - 16))
     assert open_model(str(loads.model))[0].revision == revision
     assert result(loads.load()) == result(loads.load(size=0)) != before

@@ -33,7 +33,7 @@ def test_a_wrong_tensor_is_named(folder, edit, message):
 def test_a_truncated_file_is_named(folder):
     path = folder / "model.safetensors"
     path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(VlmeshError, match=r"cannot read .*model\.safetensors"):
+    with pytest.raises(VlmeshError, match=r"model\.safetensors is cut short: .* tensor model\.norm\.weight "):
         StageWeights(*open_model(str(folder)), range(4))
 
 
@@ -63,7 +63,7 @@ def test_no_stage_can_read_vision_weights_or_the_layers_of_another(tiny_vlm):
         ({"hidden_size": -1}, "config.json: hidden_size"),
         ({"num_key_value_heads": 3}, "3 KV heads do not divide 4"),
         ({"rope_scaling": {"type": "ntk"}}, "'ntk' is not supported"),
-        ({"quantization_config": {"quant_method": "awq"}}, "awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
     ],
 )
 def test_a_config_that_we_cannot_serve_is_refused(folder, values, message):

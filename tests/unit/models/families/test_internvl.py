@@ -182,8 +182,8 @@ def test_other_vision_models_are_sized_from_the_config_alone(tiny_vlm, tmp_path)
 @pytest.mark.parametrize(
     ("section", "values", "message"),
     [
-        (None, {"quantization_config": {"quant_method": "gptq"}}, "GPTQ"),
-        ("llm_config", {"quantization_config": {"quant_method": "awq"}}, "AWQ"),
+        (None, {"quantization_config": {"quant_method": "hqq"}}, "hqq"),
+        ("llm_config", {"quantization_config": {"quant_method": "awq", "version": "gemv"}}, "AWQ"),
         ("llm_config", {"architectures": ["Gemma2ForCausalLM"]}, "'Gemma2ForCausalLM' is not supported"),
         ("llm_config", {"architectures": []}, "llm_config.architectures"),
         ("vision_config", {"num_attention_heads": 7}, "7 heads"),

@@ -1,0 +1,77 @@
+"""How one module's weights are stored, and which modules are stored in which way."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from ...common.errors import VlmeshError
+
+Layout = Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "modelopt"]
+
+WHOLE = 0
+"""As the height or width of a block: the matrix's own."""
+
+
+@dataclass(frozen=True)
+class Scheme:
+    layout: Layout
+    bits: int
+    is_float: bool = False
+    block: tuple[int, int] = (1, WHOLE)
+    """The outputs and the inputs that share a scale."""
+
+    symmetric: bool = True
+    act_order: bool = False
+    """Whether a tensor must say which inputs form a group."""
+
+    def __str__(self) -> str:
+        height, width = self.block
+        if width != WHOLE:
+            scales = f"groups of {width}" if height == 1 else f"blocks of {height}x{width}"
+        else:
+            scales = "a scale for each " + ("tensor" if height == WHOLE else "row")
+        extras = ["zero points"] * (not self.symmetric) + ["act-order"] * self.act_order
+        return ", ".join([f"{'fp' if self.is_float else 'int'}{self.bits}", scales, *extras])
+
+
+class Rule(NamedTuple):
+    modules: re.Pattern[str]
+    """It matches their names from the start."""
+
+    scheme: Scheme | None
+
+    @classmethod
+    def of(cls, pattern: str, scheme: Scheme | None) -> "Rule":
+        try:
+            return cls(re.compile(pattern), scheme)
+        except re.error as error:
+            raise VlmeshError(f"quantization_config: {pattern[:200]!r} is no regular expression: {error}") from None
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    method: str
+    file: str
+    """The one that says all this."""
+
+    rules: tuple[Rule, ...]
+    """The first that matches a module holds. Without one it is not quantised."""
+
+    def declared(self, names: Sequence[str]) -> Scheme | None:
+        """Of the module that goes by these names."""
+        return next((rule.scheme for rule in self.rules if any(map(rule.modules.match, names))), None)
+
+    def candidates(self, names: Sequence[str]) -> list[Scheme]:
+        """For a module whose tensors are quantised, the likeliest first.
+
+        Rules name modules as some version of transformers did in memory, so one that does not match may be meant too.
+        """
+        rules = [rule for rule in self.rules if rule.scheme]
+        rules.sort(key=lambda rule: not any(map(rule.modules.match, names)))
+        return list(dict.fromkeys(rule.scheme for rule in rules if rule.scheme))
+
+
+def any_of(names: Iterable[str]) -> str:
+    """A pattern for these very strings."""
+    return f"(?:{'|'.join(map(re.escape, names)) or '(?!)'})"

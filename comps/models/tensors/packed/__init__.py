@@ -1,0 +1,1 @@
+"""Unpacks the tensors of a quantised module, in whichever format, to a `QuantisedMatrix`."""
