@@ -9,7 +9,7 @@ os.environ["HF_HUB_DISABLE_TELEMETRY"] = os.environ.get("HF_HUB_DISABLE_TELEMETR
 __version__ = "0.1.0"
 
 _OF_OFFLINE = (
-    *("LLM", "SamplingParams", "StructuredOutputsParams", "RequestError"),
+    *("LLM", "SamplingParams", "StructuredOutputsParams", "LoRARequest", "RequestError"),
     *("RequestOutput", "CompletionOutput", "Logprob", "EmbeddingRequestOutput", "EmbeddingOutput"),
 )
 

@@ -24,7 +24,7 @@ SECTIONS = {
 # `settings` takes every flag but these. A secret there would stand in the open, in a Deployment.
 SECRETS = {"api_key", "mesh_token", "redis_url", "tls_ca", "tls_cert", "tls_key"}
 FROM_OTHER_VALUES = {"model", "revision", "backend", "device", "drain_timeout", "recovery_timeout"}
-FROM_OTHER_VALUES |= {"pipeline_parallel_size", "tensor_parallel_size"}
+FROM_OTHER_VALUES |= {"pipeline_parallel_size", "tensor_parallel_size", "enable_lora", "lora_modules"}
 THE_CHARTS_OWN = {"advertise_host", "port", "metrics_port", "scheduler", "mesh_name", "ready_once_joined"}
 THE_CHARTS_OWN |= {"gpus", "spare", "stage_index", "tls"}
 THE_CHARTS_OWN |= {"ssl_certfile", "ssl_keyfile"}  # probes, hooks and routes speak plain HTTP to a gateway

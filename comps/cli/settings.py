@@ -123,6 +123,12 @@ class ServeSettings(
         None, description=f"The port that other hosts join. Default: {SCHEDULER_PORT} with --nnodes, else a free one."
     )
 
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        if taken := self.lora_modules.keys() & (self.served_model_name or [self.model]):
+            raise ValueError(f"--lora-modules: {min(taken)} is the model's own name; give the adapter another")
+        return self
+
 
 class JoinSettings(
     StageOptions, PrecisionOptions, DeviceOptions, ThreadOptions, ModelOptions, MemberOptions, ServiceSettings

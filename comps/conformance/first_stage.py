@@ -4,6 +4,7 @@ import grpc
 import numpy as np
 
 from ..common.rpc.tensors import BFLOAT16
+from ..common.rpc.versions import ADAPTERS
 from ..v1 import membership_pb2 as mesh_pb
 from ..v1 import stage_pb2 as pb
 from ..v1 import tensor_pb2
@@ -49,6 +50,20 @@ async def _remembers(rig: Rig) -> None:
     await rig.forward(Rows(_OTHERS))
     rest = [await rig.forward(Rows(_TOKENS[start:end], start, (5, 2))) for start, end in ((25, 39), (39, 40))]
     expect_same(np.concatenate(rest), whole[25:], alone, "a prompt in chunks gives other states than in one")
+
+
+@CHECKS.add("Chunk.adapter", "it applies to that chunk's rows alone, and a name that the stage lacks fails the step")
+async def _adapts(rig: Rig) -> None:
+    skip_unless(ADAPTERS in rig.status.features and rig.status.adapters, "it needs an adapter")
+    await rig.assign(first=True)
+    adapted = Rows(_TOKENS, blocks=(2, 3), fields={"adapter": min(rig.status.adapters)})
+    plain, alone = await rig.forward(Rows(_TOKENS)), await rig.forward(adapted)
+    await rig.send(Rows(_TOKENS, fields={"adapter": "not " + max(rig.status.adapters, key=len)}))
+    expect((await rig.receive())[0].error, "a step with an unknown adapter has no error")
+    skip_unless(not np.array_equal(plain, alone), "its adapter does not change the first layer")
+    mixed = np.split(await rig.forward(Rows(_TOKENS), adapted), 2)
+    expect_same(mixed[0], plain, alone, "a chunk without an adapter gives other states beside one with it")
+    expect_same(mixed[1], alone, plain, "a chunk with an adapter gives other states beside one without it")
 
 
 @CHECKS.add("Step.chunks", "their tokens are the step's rows, in order, and each attends to its own sequence")

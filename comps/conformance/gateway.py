@@ -39,14 +39,16 @@ async def _is_ready(http: httpx2.AsyncClient) -> None:
             raise BlockedError(f"{path} has status {response.status_code}: {response.text[:200]}")
 
 
-@CHECKS.add("GET /v1/models", "it lists the model, and a request for another gets 404")
+@CHECKS.add("GET /v1/models", "it lists the model and its adapters, and a request for another gets 404")
 async def _models(http: httpx2.AsyncClient) -> None:
     await find_key(http)
     if (response := await http.get("/v1/models")).status_code == 401:
         raise BlockedError("status 401; set VLMESH_API_KEY")
-    name = body_of(response)["data"][0]["id"]
-    expect_equal("the model", body_of(await http.post("/v1/completions", json=_ASK | {"model": name}))["model"], name)
-    body_of(await http.post("/v1/completions", json=_ASK | {"model": f"not-{name}"}), 404)
+    first, *others = body_of(response)["data"]
+    for name in (first["id"], *(model["id"] for model in others if model.get("parent"))):
+        answer = body_of(await http.post("/v1/completions", json=_ASK | {"model": name}))
+        expect_equal("the model", answer["model"], name)
+    body_of(await http.post("/v1/completions", json=_ASK | {"model": f"not-{first['id']}"}), 404)
 
 
 @CHECKS.add("GET /v1/models", "with a key set, a request without it gets 401")

@@ -226,6 +226,21 @@ async def _salts(scheduler: Scheduler) -> None:
         expect_equal("the cached tokens under a new salt", max(r.num_cached_tokens for r in responses), 0)
 
 
+@CHECKS.add("GenerateRequest.adapter", "it tells the digest, shares no block with the model, and refuses other digests")
+async def _adapts(scheduler: Scheduler) -> None:
+    usable = [adapter for adapter in (await scheduler.describe()).adapters if not adapter.unavailable]
+    skip_unless(usable, "it needs an adapter")
+    prompt, adapter = (_PROMPT * 60)[: scheduler.mesh.model.max_model_len - 1], usable[0]
+    fields = {"prompt_ids": prompt, "max_tokens": 1, "cache_salt": secrets.token_hex(8)}
+    await scheduler.generate(**fields)
+    responses = await scheduler.generate(adapter=adapter.name, **fields)
+    expect_equal("the first response's digest", responses[0].adapter_digest, adapter.digest)
+    expect_equal("the tokens that it took from the model's cache", max(r.num_cached_tokens for r in responses), 0)
+    for what, name, digest in ("another digest", adapter.name, "other"), ("an unknown name", secrets.token_hex(8), ""):
+        with cancelling(scheduler.submit(adapter=name, adapter_digest=digest)) as call:
+            await expect_status(grpc.StatusCode.FAILED_PRECONDITION, call.read(), what)
+
+
 @CHECKS.add("FinishReason", "IMAGE_LOST ends a sequence whose embeddings cannot be had")
 async def _loses_image(scheduler: Scheduler) -> None:
     encoders = [member for member in scheduler.mesh.members if member.role == mesh_pb.ROLE_VISION_ENCODER]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from prometheus_client import Counter, Gauge, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, Metric
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
 from ..common.telemetry.load_metrics import load_metrics
@@ -19,6 +19,7 @@ OUTPUT_TOKENS = Counter("vlmesh_output_tokens", "Tokens generated.")
 FINISHED = Counter("vlmesh_finished_choices", "Choices that ran to their end.", ["finish_reason"])
 RESUBMISSIONS = Counter("vlmesh_resubmissions", "Times that a choice was submitted again after a loss.")
 PHASE_SECONDS = Counter("vlmesh_request_phase_seconds", "Where the time of ended requests went.", ["phase"])
+ADAPTER_REQUESTS = Counter("vlmesh_adapter_requests", "Ended requests for each LoRA adapter.", ["adapter"])
 OPEN_REQUESTS = Gauge("vlmesh_open_requests", "Completion requests under way.")
 
 
@@ -33,6 +34,10 @@ class _MeshCollector(Collector):
             if member.stage.HasField("layers") and member.stage.epoch == self._mesh.epoch:
                 busy.add_metric([str(member.stage.index)], member.stage.busy_seconds)
         yield busy
+        usable = GaugeMetricFamily("vlmesh_mesh_adapter_ready", "1 if the pipeline can apply it.", labels=["adapter"])
+        for adapter in self._mesh.adapters:
+            usable.add_metric([adapter.name], int(not (adapter.unavailable or self._mesh.unavailable)))
+        yield usable
 
 
 def exposition(mesh: pb.Mesh | None) -> bytes:

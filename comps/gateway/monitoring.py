@@ -59,6 +59,10 @@ def _mesh_json(mesh: pb.Mesh, model_name: str) -> dict[str, Any]:
         "max_model_len": mesh.model.max_model_len,
         "takes_text": mesh.model.takes_text,
         "takes_images": mesh.model.takes_images,
+        "adapters": [
+            {"name": adapter.name, "digest": adapter.digest or None, "unavailable": adapter.unavailable or None}
+            for adapter in mesh.adapters
+        ],
         "ready": not mesh.unavailable,
         "unavailable": mesh.unavailable or None,
         "epoch": mesh.epoch,
@@ -92,6 +96,7 @@ def _member(member: pb.Member) -> dict[str, Any]:
             "kv_cache_bytes": stage.kv_cache_bytes,
             "busy_seconds": stage.busy_seconds,
             "fallbacks": list(stage.fallbacks),
+            "adapters": dict(sorted(stage.adapters.items())),
         }
     if member.HasField("encoder"):
         entry |= {field.name: getattr(member.encoder, field.name) for field in pb.EncoderLoad.DESCRIPTOR.fields}

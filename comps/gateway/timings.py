@@ -21,6 +21,9 @@ class Timings:
         self.counts: Callable[[], Mapping[str, int]] = dict
         """Of tokens and images so far, once the request has a prompt. It may end at any moment."""
 
+        self.adapter = ""
+        """The one that answers the request, if any."""
+
         self._seconds = dict.fromkeys(PHASES, 0.0)
         self._under_way = Counter[Phase]()
         self._otherwise: Phase = "waiting"

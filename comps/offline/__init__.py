@@ -1,5 +1,6 @@
 """`from vlmesh import LLM`: a model for scripts and notebooks, with no server to run."""
 
+from .adapters import LoRARequest
 from .calls import RequestError
 from .llm import LLM
 from .outputs import CompletionOutput, EmbeddingOutput, EmbeddingRequestOutput, Logprob, RequestOutput
@@ -10,6 +11,7 @@ __all__ = [
     "CompletionOutput",
     "EmbeddingOutput",
     "EmbeddingRequestOutput",
+    "LoRARequest",
     "Logprob",
     "RequestError",
     "RequestOutput",

@@ -34,8 +34,6 @@ class RequestError(VlmeshError, ValueError):
 
 def send_all(mesh: PrivateMesh, calls: Sequence[Call], show_progress: bool, may_refuse: bool = False) -> list[Json]:
     """The answers, in order. A failure or Ctrl-C cancels the rest. With `may_refuse`, a 400 is an answer."""
-    if mesh.is_closed:
-        raise VlmeshError("this LLM has been closed")
     with tqdm(total=len(calls), unit="prompt", disable=not show_progress, delay=BAR_AFTER_S) as bar:
         sending = _Sending(mesh, calls, bar.update, may_refuse)
         _run_aside(sending.run(mesh.settings.max_num_seqs))

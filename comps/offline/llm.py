@@ -10,12 +10,14 @@ from PIL import Image
 from ..cli.client import Json
 from ..cli.local.private import PrivateMesh
 from . import inputs
-from .calls import send_all
+from .adapters import LoRARequest, MeshKeeper
+from .calls import Call, send_all
 from .inputs import Message, Prompt
 from .outputs import EmbeddingRequestOutput, RequestOutput, embedding_output, request_output
 from .params import SamplingParams
 
 Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
 class LLM:
@@ -26,7 +28,7 @@ class LLM:
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **options: object) -> None:
-        self._mesh = PrivateMesh({"model": model and os.fspath(model), **options})
+        self._keeper = MeshKeeper(PrivateMesh({"model": model and os.fspath(model), **options}))
         self._token_texts: dict[int, str | None] = {}
 
     def __enter__(self) -> Self:
@@ -37,7 +39,7 @@ class LLM:
 
     def close(self) -> None:
         """Returns once the mesh's processes have ended."""
-        self._mesh.close()
+        self._keeper.close()
 
     def chat(
         self,
@@ -45,6 +47,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        lora_request: Adapters = None,
         **body: Any,
     ) -> list[RequestOutput]:
         """Answers a conversation, or each of a list. `body` has more parameters of the chat route, such as `tools`."""
@@ -53,29 +56,47 @@ class LLM:
         chats: list[Any] = list(messages)
         if chats and isinstance(chats[0], Mapping):
             chats = [chats]
-        return self._sample(
-            chats, lambda chat: {"messages": list(map(inputs.message, chat)), **body}, sampling_params, use_tqdm
-        )
+
+        def body_of(chat: Sequence[Message]) -> Json:
+            return {"messages": list(map(inputs.message, chat)), **body}
+
+        return self._sample(chats, body_of, sampling_params, lora_request, use_tqdm)
 
     def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None, *, use_tqdm: bool = True
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
     ) -> list[RequestOutput]:
         """Continues text or token ids, without the chat template. A prompt with pictures is asked as a user's turn."""
-        return self._sample(_listed(prompts), lambda one: inputs.prompt(one, "prompt"), sampling_params, use_tqdm)
+        return self._sample(
+            _listed(prompts), lambda one: inputs.prompt(one, "prompt"), sampling_params, lora_request, use_tqdm
+        )
 
     def embed(
-        self, prompts: Prompt | Iterable[Prompt], *, use_tqdm: bool = True, **body: Any
+        self, prompts: Prompt | Iterable[Prompt], *, use_tqdm: bool = True, lora_request: Adapters = None, **body: Any
     ) -> list[EmbeddingRequestOutput]:
         """One vector for each prompt. `body` has more parameters of the embeddings route, such as `pooling`."""
 
         def call(prompt: Prompt) -> tuple[str, Json]:
             return "/v1/embeddings", inputs.prompt(prompt, "input") | body
 
-        answers = send_all(self._mesh, [functools.partial(call, prompt) for prompt in _listed(prompts)], use_tqdm)
-        return list(map(embedding_output, answers))
+        calls = [functools.partial(call, prompt) for prompt in _listed(prompts)]
+        return list(map(embedding_output, self._send(calls, lora_request, use_tqdm)))
+
+    def _send(self, calls: Sequence[Call], adapters: Adapters, use_tqdm: bool) -> list[Json]:
+        each = list(adapters) if isinstance(adapters, list | tuple) else [adapters] * len(calls)
+        if not all(isinstance(one, LoRARequest | None) for one in each):
+            raise TypeError("lora_request takes a vlmesh.LoRARequest, or a list with one or None for each prompt")
+        if len(each) != len(calls):
+            raise ValueError(f"there are {len(calls)} prompts, but {len(each)} LoRA requests")
+        with self._keeper.lend(each) as mesh:
+            return send_all(mesh, list(map(_with_adapter, calls, each)), use_tqdm)
 
     def _sample(
-        self, prompts: list[Any], body_of: Callable[[Any], Json], params: Params, use_tqdm: bool
+        self, prompts: list[Any], body_of: Callable[[Any], Json], params: Params, adapters: Adapters, use_tqdm: bool
     ) -> list[RequestOutput]:
         each = list(params) if isinstance(params, Sequence) else [params or SamplingParams()] * len(prompts)
         if len(each) != len(prompts):
@@ -87,7 +108,7 @@ class LLM:
             return "/v1/chat/completions" if is_chat else "/v1/completions", sampling.body(is_chat) | body
 
         pairs = list(zip(prompts, each, strict=True))
-        answers = send_all(self._mesh, [functools.partial(call, *pair) for pair in pairs], use_tqdm)
+        answers = self._send([functools.partial(call, *pair) for pair in pairs], adapters, use_tqdm)
         outputs = [
             request_output(answer, prompt.get("prompt") if isinstance(prompt, Mapping) else prompt, sampling.logprobs)
             for answer, (prompt, sampling) in zip(answers, pairs, strict=True)
@@ -101,12 +122,20 @@ class LLM:
         if not places:
             return
         new = sorted({token for place in places for token in place} - self._token_texts.keys())
-        # A padded vocabulary has ids without a text.
-        answers = send_all(self._mesh, [functools.partial(_detokenize, one) for one in new], False, may_refuse=True)
+        with self._keeper.lend() as mesh:  # a padded vocabulary has ids without a text
+            answers = send_all(mesh, [functools.partial(_detokenize, one) for one in new], False, may_refuse=True)
         self._token_texts |= {token: answer.get("prompt") for token, answer in zip(new, answers, strict=True)}
         for place in places:
             for token, entry in place.items():
                 entry.decoded_token = self._token_texts[token]
+
+
+def _with_adapter(call: Call, adapter: LoRARequest | None) -> Call:
+    def adapted() -> tuple[str, Json]:
+        path, body = call()
+        return path, (body | {"model": adapter.lora_name}) if adapter else body
+
+    return adapted
 
 
 def _detokenize(token: int) -> tuple[str, Json]:

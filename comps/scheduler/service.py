@@ -22,6 +22,7 @@ from ..models.spec import DecoderSpec
 from ..planning.planner import count_stages
 from ..v1 import membership_pb2 as pb
 from ..v1 import membership_pb2_grpc, scheduler_pb2, scheduler_pb2_grpc
+from .cluster.adapters import AdapterUnavailableError, digest_to_apply
 from .cluster.features import why_unfit
 from .cluster.members import Peer, compare_checksums
 from .leadership import Leadership
@@ -53,6 +54,8 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer, membership_pb2_grpc
                     await self._generate(request, context)
         except OverloadError as error:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, str(error))
+        except AdapterUnavailableError as error:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, str(error))
 
     async def _generate(self, request: scheduler_pb2.GenerateRequest, context: channels.Context) -> None:
         coordinator = await self._leading(context)
@@ -62,6 +65,9 @@ class SchedulerService(scheduler_pb2_grpc.SchedulerServicer, membership_pb2_grpc
         if pipeline.batcher.num_waiting >= self._max_queue_length and not request.resumed:
             await context.abort(grpc.StatusCode.RESOURCE_EXHAUSTED, f"{self._max_queue_length} sequences are waiting")
         queued = scheduler_pb2.GenerateResponse(index=len(request.output_ids), version=VERSION, limits_tokens=True)
+        if request.adapter:
+            request.adapter_digest = digest_to_apply(request.adapter, request.adapter_digest, pipeline.plan.statuses)
+            queued.adapter_digest = request.adapter_digest
         if fills_context(request, coordinator.model):
             await context.write(queued)
             await context.write(

@@ -50,7 +50,7 @@ class SchedulerServicer:
         """Generates one sequence. The first response has no tokens and says that the sequence is queued; the last
         has a finish reason. Cancelling the call frees all that the sequence holds.
         INVALID_ARGUMENT: it cannot run as given. The message is shown to the user.
-        FAILED_PRECONDITION: the stages do not all have its adapter, with one digest and the one that it gives. Likewise.
+        FAILED_PRECONDITION: the stages do not all have its adapter, or not with its digest. This too is shown.
         RESOURCE_EXHAUSTED: the queue is full.
         UNAVAILABLE: the pipeline is not serving, or its epoch ended. The message names the missing part.
         ABORTED: a step that held this sequence failed or was lost, so the sequence may be the cause.

@@ -2,6 +2,7 @@
 
 model: HuggingFaceTB/SmolVLM-256M-Instruct  # a hub name, or a folder under /cache
 revision: ""  # a branch, tag or commit; a pod that starts after the branch has moved takes the running mesh's commit
+loraModules: {}  # LoRA adapters, as in {sql: org/sql-lora}: a hub name, or a folder under /cache or in stage.volumeMounts
 apiKey: ""  # default: none within the cluster, and a random one with an Ingress, a route, a NodePort or a LoadBalancer
 allowAnonymous: false  # draw no key, even then
 mutualTls: true  # between the services, with certificates that the chart makes unless existingSecrets.tls names yours

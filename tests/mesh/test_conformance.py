@@ -18,7 +18,8 @@ def test_the_services_of_a_running_mesh_pass(cluster, tiny_vlm):
         address = api.members(role)[0]["address"]
         outcomes = check(role, address, "--model", tiny_vlm, "--against", address)
         assert not outcomes["fail"] and len(outcomes["pass"]) >= 7 and ": against: " in str(outcomes["pass"])
-        assert set(outcomes["skip"].values()) <= {f"it needs {what}" for what in (*TOKEN, "--listen", "VLMESH_API_KEY")}
+        needs = (*TOKEN, "--listen", "VLMESH_API_KEY", "an adapter")
+        assert set(outcomes["skip"].values()) <= {f"it needs {what}" for what in needs}
 
     check_member("scheduler")
     together(*(lambda role=role: check_member(role) for role in ("tokenizer", "vision-encoder", "gateway")))

@@ -140,9 +140,10 @@ def test_a_bad_prompt_is_named_by_its_place(llm, prompt, cause):
 
 
 def test_others_are_refused_and_ctrl_c_ends_the_requests_but_not_the_mesh(llm):
-    api = Api(llm._mesh.settings.port)
+    mesh = llm._keeper._mesh
+    api = Api(mesh.settings.port)
     assert api.http.get("/v1/models").status_code == 401
-    api.http.headers["Authorization"] = f"Bearer {llm._mesh.api_key}"
+    api.http.headers["Authorization"] = f"Bearer {mesh.api_key}"
 
     def interrupt():
         wait_for(lambda: api.load()["num_running"], "a request to run")

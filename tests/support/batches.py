@@ -28,7 +28,8 @@ _PDFIUM = threading.Lock()
 class Echo(BaseHTTPRequestHandler):
     def do_GET(self):
         models = {"data": [self.server.model]}
-        self._reply(200, {"revision": self.server.revision} if self.path == "/v1/mesh" else models)
+        mesh = {"revision": self.server.revision, "adapters": self.server.adapters}
+        self._reply(200, mesh if self.path == "/v1/mesh" else models)
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))

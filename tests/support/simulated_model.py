@@ -9,6 +9,7 @@ PLACEHOLDER, STOP = 9, 0
 IMAGE_ROWS = {"a": 3, "b": 3, "c": 7, "d": 12}
 LONGEST, LONGEST_RUN, MAX_CROSS_ROWS = 60, 10, 19
 _TOKENS = (0, 1, 1, 1, 1, 1, 1, 1, 2, 2, 3, 4, 5)  # some are likelier, so that guesses can be right
+_ADAPTERS = [("", "")] * 9 + [("x", "1"), ("x", "2"), ("y", "1")]  # x had other files, which y has too
 
 
 def next_token(row):
@@ -50,7 +51,7 @@ class Solo:
     @classmethod
     def of(cls, sequence, prefix_caching):
         request = -1 if prefix_caching else ord(sequence.request_id) if sequence.request_id else sequence.id
-        root, images = hash((len(sequence.cache_salt), request)), sequence.images
+        root, images = hash((len(sequence.cache_salt), request, int(sequence.adapter_digest or 0))), sequence.images
         attended = [image for image in images if image.cross_rows]
 
         def views(start, end):
@@ -89,4 +90,5 @@ def random_sequence(rng, sequence_id, cross, two_way):
     if sequence.pooling or kind == "only scores":
         sequence.max_tokens = 0
     sequence.cache_salt, sequence.request_id = rng.choice(["", "", "", "salt"]), rng.choice(["", "a", "a", "b"])
+    sequence.adapter, sequence.adapter_digest = rng.choice(_ADAPTERS)
     return sequence

@@ -12,7 +12,7 @@ from pathlib import Path
 from ...common.errors import VlmeshError
 from ...common.settings import variables
 from ..client import Client
-from ..flags import Parser, flag, variable
+from ..flags import Parser, read_settings, variable, with_config
 from ..local.private import PrivateMesh
 from ..settings import ServeSettings
 from .earlier import Review, review
@@ -106,16 +106,20 @@ def _with_server(settings: BatchSettings) -> Iterator[BatchSettings]:
     if not settings.serve:
         yield settings
         return
-    for name in ("url", "model"):
-        if name in settings.model_fields_set and variable(name).lower() not in variables():
-            raise VlmeshError(f"give either --serve or {flag(name)}")
+    typed = {name for name in settings.model_fields_set if variable(name).lower() not in variables()}
+    if "url" in typed:
+        raise VlmeshError("give either --serve or --url")
     try:
         words = shlex.split(settings.serve_flags)
     except ValueError as error:
         raise VlmeshError(f"--serve-flags: {str(error).lower()}") from None
     given = Parser("serve", "", ServeSettings, None, {}).given(words)
-    with PrivateMesh(given | {"model": settings.serve}) as mesh:
-        yield settings.model_copy(update={"url": mesh.url, "api_key": mesh.api_key, "model": None})
+    given["model"] = settings.serve
+    adapter = settings.model if "model" in typed else None
+    if adapter and adapter not in read_settings(ServeSettings, with_config(ServeSettings, given)).lora_modules:
+        raise VlmeshError("give either --serve or --model, unless that names one of --lora-modules in --serve-flags")
+    with PrivateMesh(given) as mesh:
+        yield settings.model_copy(update={"url": mesh.url, "api_key": mesh.api_key, "model": adapter})
 
 
 def _resume(job: _Job, answers: dict[CustomId, Answer], models: Models, settings: BatchSettings) -> Review:

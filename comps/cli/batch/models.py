@@ -11,12 +11,16 @@ class Models:
     """Those that the server lists now."""
 
     def __init__(self, settings: BatchSettings) -> None:
-        self.weights: dict[str, object] = {}
-        """By name, what the server tells of them: a mesh's revision, or the `root` that vLLM lists."""
-        for model in entries(get(settings, "/v1/models"), "data"):
-            if (name := field(model, "id")) is not None:
-                is_ours = model.get("owned_by") == "vlmesh"
-                self.weights[str(name)] = field(get(settings, "/v1/mesh"), "revision") if is_ours else model.get("root")
+        self.weights: dict[str, object]
+        """By name, what the server tells of them: a mesh's revision and an adapter's digest, or vLLM's `root`."""
+        listed = [model for model in entries(get(settings, "/v1/models"), "data") if field(model, "id") is not None]
+        if any(model.get("owned_by") == "vlmesh" for model in listed):
+            mesh = get(settings, "/v1/mesh")
+            revision = field(mesh, "revision")
+            self.weights = {str(model["id"]): revision for model in listed}
+            self.weights |= {one["name"]: [revision, one["digest"]] for one in entries(mesh, "adapters")}
+        else:
+            self.weights = {str(model["id"]): model.get("root") for model in listed}
         self._chosen = settings.model
         self._first = next(iter(self.weights), None)
         if not (self._chosen or self._first):

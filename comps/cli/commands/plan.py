@@ -12,6 +12,7 @@ from ...models.family import Model
 from ...planning.layer_sizes import count_parameters
 from ...planning.planner import NoRoomError, max_pool_blocks
 from ...planning.pools import BLOCK_SIZE
+from ..local.adapters import open_adapters
 from ..local.layout import Layout, Planner
 from ..local.placement import Machine
 from ..settings import PlanSettings
@@ -22,7 +23,9 @@ _ROOMY = 1 << 50
 
 
 def run(settings: PlanSettings) -> None:
-    report = make_report(settings, open_model(settings.model, settings.revision)[1])
+    checkpoint, model = open_model(settings.model, settings.revision)
+    open_adapters(settings, checkpoint, model)
+    report = make_report(settings, model)
     if settings.json_:
         print(json.dumps(report, indent=2))
     else:

@@ -24,6 +24,7 @@ from ...models.tokenization.tokenizer_files import check_tokenizer_files
 from ..client import Json
 from ..flags import flag
 from ..local import nodes
+from ..local.adapters import open_adapters
 from ..local.launch import check_redis, start_mesh
 from ..local.layout import Planner
 from ..local.placement import (
@@ -59,6 +60,8 @@ def run(settings: ServeSettings) -> None:
     checkpoint, model = open_model(settings.model, settings.revision)
     if not settings.skip_tokenizer_init:
         check_tokenizer_files(checkpoint, model)
+    if not open_adapters(settings, checkpoint, model) and settings.enable_lora:
+        log.warning("--enable-lora: adapters cannot be added at run time, and --lora-modules names none")
     machine = Machine.detect(settings)
     stages, encoder = _placements(settings, model, machine)
     spares = place_spares(settings, settings.spare_stages, machine, stages, encoder)

@@ -50,3 +50,6 @@ def print_mesh(mesh: Json) -> None:
     for member in mesh["members"]:
         for reason in member.get("fallbacks", ()):
             print(one_line(f"{member['role']} {member['index']} fell back: {reason}"))
+    for adapter in mesh.get("adapters", ()):
+        state = f"refused, since {adapter['unavailable']}" if adapter["unavailable"] else (adapter["digest"] or "")[:12]
+        print(one_line(f"adapter {adapter['name']}: {state or 'its files differ between the stages'}"))

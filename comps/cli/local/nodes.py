@@ -1,6 +1,8 @@
 """What `serve --nnodes` tells the user about the other hosts."""
 
 import contextlib
+import json
+import os
 import shlex
 import tempfile
 
@@ -36,9 +38,16 @@ def join_command(settings: ServeSettings, checkpoint: Checkpoint, ports: list[in
     words = ["vlmesh", "join", *model, "--scheduler", address, "--stages", num_stages // settings.nnodes]
     for name in (*StageOptions.model_fields, "dtype", "backend", "device", "log_format", *TlsOptions.model_fields):
         value = getattr(settings, name)
-        if name in settings.model_fields_set and value is not None and value is not False:
+        if name == "lora_modules":
+            words += [word for entry in value.items() for word in (flag(name), _adapter_word(*entry))]
+        elif name in settings.model_fields_set and value is not None and value is not False:
             words += [flag(name)] if value is True else [flag(name), value]
     return shlex.join(map(str, words))
+
+
+def _adapter_word(name: str, path: str) -> str:
+    path = os.path.abspath(path) if os.path.exists(path) else path
+    return json.dumps({"name": name, "path": path}) if "=" in name or name[0] in "{[" else f"{name}={path}"
 
 
 def invitation(settings: ServeSettings, token: str, command: str, resources: contextlib.ExitStack) -> str:

@@ -17,6 +17,7 @@ import httpx2
 import yaml
 
 from ...common.errors import ERROR_PREFIX, VlmeshError
+from ...common.lora_modules import as_entries
 from ...common.rpc.network import free_port
 from ..flags import as_typed, flag, read_settings, with_config
 from ..settings import ServeSettings
@@ -40,16 +41,28 @@ class PrivateMesh:
         given = as_typed(ServeSettings, options, "option")
         if taken := [name for name in _OF_A_SERVER if name in given]:
             raise VlmeshError(f"a private mesh has no {flag(taken[0])}; for a server, run `vlmesh serve`")
-        port, self.api_key = free_port(), secrets.token_hex(24)
-        self.url = f"http://127.0.0.1:{port}"
+        self.api_key = secrets.token_hex(24)
         flags = {name: value for name, value in with_config(ServeSettings, given).items() if name not in _OF_A_SERVER}
         flags.pop("config", None)
-        flags |= {"port": port, "api_key": self.api_key, "log_format": "json", "parent_pid": os.getpid()}
-        self.settings = read_settings(ServeSettings, flags)
+        self._flags = flags | {"api_key": self.api_key, "log_format": "json", "parent_pid": os.getpid()}
         left_out = {f"VLMESH_{name.upper()}" for name in _OF_A_SERVER}
+        self._environment = {name: value for name, value in os.environ.items() if name.upper() not in left_out}
+        self._folder = os.getcwd()
+        self._start(self._flags)
+
+    def restart(self, lora_modules: dict[str, str]) -> None:
+        """With these adapters, and all else as at first. If that fails it is closed."""
+        self.close()
+        self._start(self._flags | {"lora_modules": json.dumps(as_entries(lora_modules))})
+
+    def _start(self, flags: dict[str, object]) -> None:
+        flags = flags | {"port": free_port()}
+        self.settings = read_settings(ServeSettings, flags)
+        self.url = f"http://127.0.0.1:{self.settings.port}"
         process = subprocess.Popen(
             [sys.executable, "-P", "-m", "vlmesh", "serve", "--config", "/dev/stdin"],  # others can read flags
-            env={name: value for name, value in os.environ.items() if name.upper() not in left_out},
+            env=self._environment,
+            cwd=self._folder,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,

@@ -63,7 +63,7 @@ class Choice:
         if self.token_ids:
             request.prompt_logprobs = False  # they came with the first token
         self._call = GenerateCall(self._upstream, request)
-        await self._call.wait_until_queued()
+        self._request.adapter_digest = (await self._call.wait_until_queued()).adapter_digest
 
     async def deltas(
         self, reader: AnswerReader, vocabulary: Vocabulary, num_top: int | None, arrived: float

@@ -9,7 +9,6 @@ import math
 from array import array
 from collections.abc import Sequence
 
-from ...v1.scheduler_pb2 import GenerateRequest
 from ...v1.sequence_pb2 import POOLING_LAST, Pooling
 from .. import memory, metrics
 from ..errors import ApiError
@@ -37,7 +36,7 @@ async def embed(request: Request, upstream: Upstream, options: GatewayOptions) -
             check_fits(prompt, 0, model, dataclasses.replace(request.names, prompt=param))
         pooling = f"POOLING_{params.method.upper()}" if params.method else Pooling.Name(model.pooling or POOLING_LAST)
         vectors, normalize = {}, params.normalize or not model.unnormalised
-        sequence = GenerateRequest(request_id=request.id, pooling=pooling, cache_salt=request.cache_salt)
+        sequence = request.sequence(pooling=pooling)
         choices = (Choice(i, upstream, stack, prompt, copy.copy(sequence)) for i, prompt in enumerate(prompts))
         num_cached = 0
 

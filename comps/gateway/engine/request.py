@@ -4,6 +4,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from ...v1.membership_pb2 import Adapter
+from ...v1.scheduler_pb2 import GenerateRequest
 from ...v1.tokenizer_pb2 import ToolCall
 from ..structured.constraints import Format, ToolOptions
 
@@ -156,3 +158,11 @@ class Request:
     """The most tokens to keep of a prompt, or -1 for what leaves room for an answer. None keeps all."""
 
     names: ParamNames = field(default_factory=ParamNames)
+    adapter: Adapter | None = None
+    """As the mesh had it when the request came, so that all of its sequences get the same weights."""
+
+    def sequence(self, **fields: Any) -> GenerateRequest:
+        """With these fields, and those that all of its sequences share."""
+        if self.adapter:
+            fields |= {"adapter": self.adapter.name, "adapter_digest": self.adapter.digest}
+        return GenerateRequest(request_id=self.id, cache_salt=self.cache_salt, **fields)

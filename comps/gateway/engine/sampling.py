@@ -28,9 +28,7 @@ def sequence_requests(
     max_tokens = min(max_tokens, model.max_model_len - num_prompt)
     if params.min_tokens > max_tokens:
         raise ApiError(400, f"min_tokens is more than the {max_tokens} tokens that the answer may have", "min_tokens")
-    first = GenerateRequest(
-        request_id=request.id,
-        cache_salt=request.cache_salt,
+    first = request.sequence(
         sampling=_sampling(params, model),
         rules=_rules(params, model, grammar, ends, stops, thought),
         max_tokens=max_tokens,

@@ -8,6 +8,7 @@ from starlette.types import Receive, Scope, Send
 from ..errors import ApiError
 
 _MAX_COMPARED = 100
+_FOR_LOADING_ADAPTERS = ("/v1/load_lora_adapter", "/v1/unload_lora_adapter")
 
 
 class NotFound:
@@ -19,6 +20,8 @@ class NotFound:
         raise ApiError(404, f"there is no route {path!r}; {self._advice(path.rstrip('/'))}", code="unknown_url")
 
     def _advice(self, path: str) -> str:
+        if path in _FOR_LOADING_ADAPTERS:
+            return "adapters cannot be changed at run time; give them to --lora-modules when the stages start"
         if f"/v1{path}" in self._paths:
             return f"/v1 is missing: the route is /v1{path}, so end the client's base URL with /v1"
         if (shorter := path.removeprefix("/v1")) != path and shorter in self._paths:

@@ -44,6 +44,9 @@ def _log(fields: dict[str, object], times: timings.Timings, is_work: bool) -> No
     if not is_work:
         log.debug("request", extra={"fields": fields | {"duration_ms": times.milliseconds()["duration"]}})
         return
+    if times.adapter:
+        metrics.ADAPTER_REQUESTS.labels(times.adapter).inc()
+        fields = fields | {"adapter": times.adapter}
     log.info("request", extra={"fields": {**fields, **times.summary()}})
     for phase, seconds in times.seconds().items():
         metrics.PHASE_SECONDS.labels(phase).inc(seconds)

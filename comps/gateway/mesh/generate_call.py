@@ -35,7 +35,7 @@ class GenerateCall:
         self._inbox = self._inboxes.open(request.feed.tag)
         self._call = scheduler.Generate(request, metadata=channels.credentials())
 
-    async def wait_until_queued(self) -> None:
+    async def wait_until_queued(self) -> pb.GenerateResponse:
         if self._request.rules.grammar:  # the last stage compiles it first
             self._enter("prompt")
         queued = await self._next()
@@ -43,9 +43,12 @@ class GenerateCall:
             raise ApiError(400, minimal_profile_refusal("the scheduler"))
         if not queued.limits_tokens and limits_tokens(self._request.rules):
             raise ApiError(400, token_limits_refusal("the scheduler"))
+        if self._request.adapter and not queued.adapter_digest:
+            raise ApiError(400, "model: this mesh's scheduler would ignore the adapter", "model")
         if queued.fed:
             self._watcher = asyncio.create_task(self._watch())
         self._enter(_PHASES.get(queued.activity))
+        return queued
 
     async def read(self) -> pb.GenerateResponse:
         """The next response that is more than news of the sequence's activity."""

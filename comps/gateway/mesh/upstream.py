@@ -47,7 +47,7 @@ def _from_rpc(error: grpc.aio.AioRpcError, service: str, param: str | None) -> A
             return ApiError(400, f"{param}: {reason}" if param else reason, param)
         case grpc.StatusCode.RESOURCE_EXHAUSTED:
             return ApiError(429, f"the {service} is overloaded: {reason}")
-        case grpc.StatusCode.DEADLINE_EXCEEDED:
+        case grpc.StatusCode.DEADLINE_EXCEEDED | grpc.StatusCode.FAILED_PRECONDITION:
             return ApiError(503, f"the {service} cannot serve now: {reason}")
         case _:
             return ApiError(500, f"the {service} reports: {reason}")
@@ -89,12 +89,12 @@ class Upstream:
         self.client = MeshClient(scheduler, member, self._on_directive, self._on_disconnect)
         self.member = member
         self.inboxes = Inboxes()
+        self.was_ready = False
         self.submitting = asyncio.Lock()
         """Held while a request's sequences are queued, if it has several."""
 
         self._mesh: pb.Mesh | None = None
         self._is_current = False
-        self._was_ready = False
         self._changed = asyncio.Event()
         self._channels: dict[str, grpc.aio.Channel] = {}
         self._closing: set[asyncio.Task[None]] = set()
@@ -117,7 +117,7 @@ class Upstream:
 
     async def is_worth_waiting_at(self) -> bool:
         """Whether a request is as well off here as at any other gateway, even if it has to wait for a recovery."""
-        if self.member.state == pb.STATE_DRAINING or not self._was_ready:
+        if self.member.state == pb.STATE_DRAINING or not self.was_ready:
             return False
         others = [m for m in self.mesh.members if (m.role, m.state) == (pb.ROLE_GATEWAY, pb.STATE_SERVING)]
         return self._is_current or await all_fail_too([m for m in others if m.address != self.member.address])
@@ -130,7 +130,7 @@ class Upstream:
             try:
                 return await attempt()
             except OutageError as outage:
-                if not self._was_ready:
+                if not self.was_ready:
                     raise
                 timeout = self.mesh.recovery_timeout_s
                 deadline = deadline or loop.time() + timeout
@@ -230,12 +230,14 @@ class Upstream:
         self.inboxes.feed(directive.feed.responses)
         if not directive.HasField("mesh"):
             return
-        # Only a running pipeline knows these two.
-        if self._mesh and self._was_ready and not directive.mesh.load.num_blocks:
+        # Only a running pipeline knows these.
+        if self._mesh and self.was_ready and not directive.mesh.load.num_blocks:
             directive.mesh.recovery_timeout_s = self._mesh.recovery_timeout_s
             directive.mesh.model.max_model_len = self._mesh.model.max_model_len
+            named = {adapter.name for adapter in directive.mesh.adapters}
+            directive.mesh.adapters.extend(adapter for adapter in self._mesh.adapters if adapter.name not in named)
         self._mesh, self._is_current = directive.mesh, True
-        self._was_ready |= not directive.mesh.unavailable
+        self.was_ready |= not directive.mesh.unavailable
         # Closing a channel ends the calls that a frozen service would never answer.
         for address in self._channels.keys() - {member.address for member in directive.mesh.members}:
             self._close(address)

@@ -4,7 +4,7 @@ import { Answer, newReply } from "./answer.js";
 import { asCurl, streamChat } from "./api.js";
 import { button, byId, copyBy, element, setText } from "./dom.js";
 import { Attachments, preview } from "./files.js";
-import { checkSchema, nameFiles, readOptions, requestBody, setOptions, showOptions } from "./options.js";
+import { checkSchema, nameFiles, readOptions, requestBody, setOptions, showModels, showOptions } from "./options.js";
 import { loadChat, saveChat } from "./storage.js";
 
 const DEFAULT_QUESTION = "Describe this image.";
@@ -38,7 +38,7 @@ export class Chat {
     byId("new-chat").onclick = () => this.#clear();
     byId("show-options").onclick = () => showOptions(byId("options").hidden);
     byId("schema").oninput = checkSchema;
-    byId("options").onchange = () => this.#save();
+    byId("options").onchange = byId("adapter").onchange = () => this.#save();
     byId("close-curl").onclick = () => byId("curl-dialog").close();
     window.addEventListener("beforeunload", () => this.#running && this.#save());
     window.addEventListener("resize", this.#question.oninput);
@@ -46,6 +46,7 @@ export class Chat {
   }
 
   fitTo(mesh) {
+    showModels(mesh);
     this.#takesText = mesh.takes_text;
     this.#attachments.allowed = mesh.takes_images;
     byId("attach").hidden = !mesh.takes_images;

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ...common.address import split_address
 from ...common.roles import role_name
 from ...v1 import membership_pb2 as pb
+from .adapters import Offer, best_offer, offer_of
 
 # For a broken link. Either end may be at fault: the receiver gives way first, and the sender once it has failed two.
 RECEIVER_SCORE, SENDER_SCORE = 3, 2
@@ -83,12 +84,19 @@ def compare_checksums(known: dict[str, int], peer: Peer, status: pb.Member) -> s
     return ""
 
 
+def with_best_adapters(peers: list[Peer], num_stages: int, served: Offer) -> list[Peer]:
+    """Those of these stages from which any pipeline can apply the most adapters."""
+    wanted = best_offer([peer.status.stage for peer in peers], num_stages, served)
+    return [peer for peer in peers if wanted <= offer_of(peer.status.stage)]
+
+
 def choose_stages(
-    peers: list[Peer], num_stages: int, use_spares: bool, split: Sequence[range] = ()
+    peers: list[Peer], num_stages: int, use_spares: bool, split: Sequence[range] = (), served: Offer = frozenset()
 ) -> list[Peer] | None:
     """Fills the pipeline, giving a stage the place that it had or asked for. None if there are too few.
 
-    The least suspect stages are taken. A place that is left goes to the standby that mirrors its layers in `split`.
+    The least suspect stages are taken, and of those the ones that keep the adapters which were `served`. A place that
+    is left goes to the standby that mirrors its layers in `split`.
     """
     free = [peer for peer in peers if peer.is_stage and not peer.is_draining]
     free = [peer for peer in free if use_spares or not peer.status.stage.spare]
@@ -96,6 +104,7 @@ def choose_stages(
         return None
     free.sort(key=lambda peer: peer.suspicion)
     free = [peer for peer in free if peer.suspicion <= free[num_stages - 1].suspicion]
+    free = with_best_adapters(free, num_stages, served)
     places: dict[int, Peer] = {}
     for peer in sorted(free, key=lambda peer: -peer.status.stage.epoch):
         stage = peer.status.stage

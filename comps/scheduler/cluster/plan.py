@@ -12,6 +12,7 @@ from ...planning.pools import BLOCK_SIZE, PoolRule, Pools
 from ...v1 import membership_pb2 as pb
 from ...v1.tensor_pb2 import DTYPE_FLOAT32, DType
 from ..settings import SchedulerSettings
+from .adapters import Offer, common_offer
 from .members import Peer
 
 
@@ -62,6 +63,10 @@ class Plan:
     def features(self) -> list[frozenset[str]]:
         """Of each stage."""
         return list(map(stage_features, self.statuses))
+
+    @cached_property
+    def adapters(self) -> Offer:
+        return common_offer(self.statuses)
 
     @property
     def wire_dtype(self) -> str:

@@ -1,10 +1,11 @@
-"""What the standbys do for one plan: they mirror its stages, and load the layers of one that is draining."""
+"""What the standbys do for one plan: they mirror its stages, and load the layers of one that is leaving."""
 
 from collections import Counter
 
 from ...common.rpc.versions import LABELS, MIRROR, stage_features
 from ...v1 import membership_pb2 as pb
-from .members import Peer
+from .adapters import common_offer, offer_of
+from .members import Peer, choose_stages, with_best_adapters
 from .plan import Plan
 
 HAND_OVER_S = 30.0
@@ -32,16 +33,32 @@ class Standbys:
             return None
         index = plan.stages.index(leaving)
         able = [peer for peer in standbys if plan.has_room(peer, index)]
-        if not able:
-            return leaving
+        others = [peer for peer in plan.stages if peer is not leaving]
+        able = [peer for peer in with_best_adapters(others + able, len(plan.stages), plan.adapters) if peer in able]
+        return leaving if not able or self._hand_over(index, able) else None
+
+    def restore_adapters(self, standbys: list[Peer]) -> Peer | None:
+        """Likewise a stage that lacks an adapter, once standbys would give the pipeline that one and lose it none."""
+        plan = self._plan
+        if any(peer.is_draining for peer in plan.stages):
+            return None
+        better = choose_stages(plan.stages + standbys, len(plan.stages), True, plan.layers, plan.adapters) or []
+        is_gain = common_offer(peer.status.stage for peer in better) > plan.adapters
+        if not (is_gain and all(plan.has_room(peer, index) for index, peer in enumerate(better))):
+            return None
+        index = next(index for index, peer in enumerate(better) if peer not in plan.stages)
+        return plan.stages[index] if self._hand_over(index, [better[index]]) else None
+
+    def _hand_over(self, index: int, able: list[Peer]) -> bool:
+        """Has one of these standbys make ready for a place. Gives whether it is."""
         if self._successors.get(index) not in able:
             # The newest standby, since that is the one that a swap or an upgrade brought.
             successor = min(reversed(able), key=lambda peer: peer in self._successors.values())
             self._successors = {i: peer for i, peer in self._successors.items() if peer is not successor}
             self._successors[index] = successor
-            successor.send(pb.Directive(preload=plan.assignment(index)))
+            successor.send(pb.Directive(preload=self._plan.assignment(index)))
         successor = self._successors[index]
-        return leaving if self._is_loaded(successor, index) and self._has_handed_over(index, successor) else None
+        return self._is_loaded(successor, index) and self._has_handed_over(index, successor)
 
     def order_mirrors(self, standbys: list[Peer]) -> None:
         """Sends the orders that have changed."""
@@ -63,12 +80,13 @@ class Standbys:
         self._orders = orders
 
     def _choose_mirror(self, index: int, standbys: list[Peer]) -> Peer | None:
-        """A stage's successor, else the standby that has its copies, else the one that mirrors the fewest."""
+        """A stage's successor, else, of those with its adapters, the one that has its copies or mirrors the fewest."""
         able = [peer for peer in standbys if self._can_mirror(peer, index)]
         if (successor := self._successors.get(index)) in able:
             return successor
         if not self._plan.settings.enable_kv_mirror:
             return None
+        able = [peer for peer in able if self._plan.adapters <= offer_of(peer.status.stage)] or able
         layers, counts = self._plan.layers[index], Counter(self._mirrors.values())
         if (mirror := self._mirrors.get(index)) and mirror in able:
             # A standby that came later takes its share, so that two stages can be lost together.

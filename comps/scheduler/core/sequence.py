@@ -118,6 +118,12 @@ class Sequence:
 
     request_id: str = ""
 
+    adapter: str = ""
+    """Passed through to the stages."""
+
+    adapter_digest: str = ""
+    """It shares blocks only with sequences that have the same. A name would not do, as its files may change."""
+
     is_running: bool = field(default=False, init=False)
     block_hashes: list[bytes] = field(default_factory=list, init=False)
     scores: list[Any] = field(default_factory=list, init=False)

@@ -9,6 +9,7 @@ from ...common.tasks import run_together, until_beat
 from ...models.family import Model
 from ...planning.planner import NoRoomError, count_stages
 from ...v1 import membership_pb2 as pb
+from ..cluster.adapters import common_offer, describe_adapters
 from ..cluster.members import RECEIVER_SCORE, SENDER_SCORE, Peer, choose_stages
 from ..cluster.plan import Plan
 from ..cluster.standbys import Standbys
@@ -156,6 +157,8 @@ class Coordinator:
     def describe(self) -> pb.Mesh:
         stages = self._plan.stages if self._plan else []
         members = [self._own_status, *(peer.status for peer in stages + [p for p in self._peers if p not in stages])]
+        latest = self._served_plan.statuses if self._served_plan else []
+        joined = [peer.status.stage for peer in self._peers]
         return pb.Mesh(
             epoch=self.epoch,
             unavailable=self.unavailable() or self._missing_service(),
@@ -164,6 +167,7 @@ class Coordinator:
             load=self.load(),
             store=self._store,
             takes_cache_salt=True,
+            adapters=describe_adapters(latest, joined, self.pipeline is not None),
             steps_in_flight=self.pipeline.batcher.limits.steps_in_flight if self.pipeline else 0,
             recovery_timeout_s=self._settings.recovery_timeout
             or max(LEAST_RECOVERY_TIMEOUT_S, LOADS_PER_RECOVERY_TIMEOUT * self._longest_load_s),
@@ -204,6 +208,8 @@ class Coordinator:
             idle = [peer for peer in idle if not peer.is_draining] if self.pipeline else []
             if leaving := self._standbys.drain(idle):
                 self._end_epoch(f"{self._plan.name(leaving)} is draining", planned=True)
+            elif lacking := self._standbys.restore_adapters(idle):
+                self._end_epoch(f"{self._plan.name(lacking)} gives way to a standby with more adapters", planned=True)
             else:
                 self._standbys.order_mirrors(idle)
         for peer in self._peers:
@@ -218,7 +224,9 @@ class Coordinator:
         if self._awaits_stages and self._succession.misses_a_stage(peers):
             return None
         split = served.layers if served else self._succession.split(peers)
-        while stages := choose_stages(peers, self._num_stages, has_run, split):
+        placed = [peer.status.stage for peer in peers if peer.status.stage.HasField("last_layers")]
+        adapters = served.adapters if served else common_offer(placed)
+        while stages := choose_stages(peers, self._num_stages, has_run, split, adapters):
             try:
                 return Plan.make(1 + max(self.epoch, *epochs), stages, self.spec, self._settings, served, split)
             except NoRoomError as error:
@@ -250,6 +258,9 @@ class Coordinator:
             (limits.num_blocks or limits.num_window_blocks) * limits.block_size,
             limits.steps_in_flight,
         )
+        for adapter in describe_adapters(plan.statuses, [], is_serving=True):
+            if adapter.unavailable:
+                log.warning("requests for the adapter %s are refused: %s", adapter.name, adapter.unavailable)
 
     def _cut_off(self, plan: Plan, index: int, error: str) -> None:
         plan.stages[index].failure_score += RECEIVER_SCORE

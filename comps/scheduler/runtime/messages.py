@@ -51,6 +51,8 @@ def _add_chunk(message: stage_pb2.Step, chunk: Chunk, shift: int) -> None:
     )
     if chunk.num_guesses or chunk.num_pooled:  # each field that is set takes time
         added.num_guesses, added.num_pooled = chunk.num_guesses, chunk.num_pooled
+    if sequence.adapter:
+        added.adapter = sequence.adapter
     if chunk.window_block_ids:
         added.window_block_ids.extend(chunk.window_block_ids)
     if chunk.state_in or chunk.state_out:

@@ -57,6 +57,8 @@ def to_sequence(
         pooling=_POOLINGS.get(request.pooling),
         cache_salt=request.cache_salt,
         request_id=request.request_id,
+        adapter=request.adapter,
+        adapter_digest=request.adapter_digest,
     )
 
 

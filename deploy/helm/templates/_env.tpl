@@ -30,6 +30,9 @@
 {{- end -}}
 {{- if eq .values "stage" -}}
   {{- $s = merge $s (dict "tensor-parallel-size" $v.stage.tensorParallelSize "backend" $v.stage.backend) -}}
+  {{- $adapters := list -}}
+  {{- range $name, $path := $v.loraModules }}{{ $adapters = append $adapters (dict "name" $name "path" $path) }}{{ end -}}
+  {{- with $adapters }}{{ $_ := set $s "lora-modules" . }}{{ end -}}
 {{- end -}}
 {{- if include "vlmesh.tlsSecret" .root -}}
   {{- $s = merge $s (dict "tls-ca" "/tls/ca.crt" "tls-cert" "/tls/tls.crt" "tls-key" "/tls/tls.key") -}}

@@ -17,6 +17,10 @@
 {{- if and (or $v.stage.gpu (gt (int $v.stage.tensorParallelSize) 1)) $notTorch -}}
   {{- fail "stage.gpu and stage.tensorParallelSize need the torch back end, so no quantization or integer kv-cache-dtype" -}}
 {{- end -}}
+{{- $served := dig "settings" "served-model-name" $v.model $v.gateway | toString -}}
+{{- if hasKey ($v.loraModules | default dict) $served -}}
+  {{- fail (printf "loraModules: %s is the model's own name; give the adapter another" $served) -}}
+{{- end -}}
 {{- if $v.encoder.shareStage0 -}}
   {{- if or (not $v.encoder.enabled) $v.encoder.gpu $v.encoder.image $v.encoder.autoscaling.enabled (gt (int $v.encoder.replicas) 1) -}}
     {{- fail "encoder.shareStage0 needs encoder.enabled, and leaves the encoder no gpu, image, replicas or autoscaling of its own" -}}

@@ -71,6 +71,14 @@ def test_helm_lint_passes_with_defaults_examples_and_all_options(helm):
         assert result.returncode == 0, result.stdout + result.stderr
 
 
+def test_adapters_reach_every_kind_of_stage_and_may_not_have_the_models_name(helm):
+    adapters = {"name": "org/$(HOME)", "sql": "/adapters/my sql"}
+    chart = Rendered(helm, {"loraModules": adapters}, "internvl2-26b.yaml")
+    assert [settings(chart, name).lora_modules for name in ("llm-stage", "stage-with-encoder")] == [adapters] * 2
+    clash = {"loraModules": adapters, "gateway": {"settings": {"served-model-name": "sql"}}}
+    assert "sql is the model's own name" in run_helm(helm, "template", CHART, values=clash).stderr
+
+
 def test_the_pods_settings_make_one_mesh(default, everything, shared):
     for chart in (default, everything, shared):
         services = {name: settings(chart, name) for name in chart.pods.keys() & SETTINGS.keys()}

@@ -17,10 +17,10 @@ class AnthropicRoutes(Routes):
 
     async def messages(self, body: MessagesBody) -> Response:
         """Answers a chat of text, images, documents and calls. A last message of the assistant's is continued."""
-        request = message_request(body)
-        return self._answer(request, MessageWriter(request, self._model_name(body.model)), body.stream)
+        request, name = self._for_model(message_request(body), body.model)
+        return self._answer(request, MessageWriter(request, name), body.stream)
 
     async def count_tokens(self, body: MessagesBody) -> dict[str, int]:
         """Counts the tokens of the prompt that /v1/messages would make, those of its images included."""
-        self._model_name(body.model)
+        self._models.choose(body.model)
         return {"input_tokens": len((await self._prompt(message_request(body))).token_ids)}

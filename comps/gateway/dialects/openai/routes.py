@@ -31,29 +31,28 @@ class OpenAiRoutes(Routes):
 
     async def chat_completions(self, body: ChatBody) -> Response:
         """Answers a chat with text and images, in one piece or as server-sent events."""
-        request = parser.chat_request(body)
+        request, name = self._for_model(parser.chat_request(body), body.model)
         kind = "chat.completion.chunk" if body.stream else "chat.completion"
-        return self._answer(request, ChatWriter(request, body, kind, self._model_name(body.model)), body.stream)
+        return self._answer(request, ChatWriter(request, body, kind, name), body.stream)
 
     async def completions(self, body: CompletionBody) -> Response:
         """Continues a text or a list of token ids. Control tokens spelled in the text are read as such."""
-        request = parser.completion_request(body)
-        writer = CompletionWriter(request, body, "text_completion", self._model_name(body.model))
-        return self._answer(request, writer, body.stream)
+        request, name = self._for_model(parser.completion_request(body), body.model)
+        return self._answer(request, CompletionWriter(request, body, "text_completion", name), body.stream)
 
     async def embeddings(self, body: EmbeddingBody) -> Response:
         """Gives the pooled last hidden states of texts, token ids or a chat, as vectors of length 1."""
-        name = self._model_name(body.model)
+        request, name = self._for_model(parser.embedding_request(body), body.model)
 
         async def work(reply: Reply) -> None:
-            vectors, usage = await embed(parser.embedding_request(body), self._upstream, self._settings)
+            vectors, usage = await embed(request, self._upstream, self._settings)
             await reply.json(embeddings_json(vectors, usage, body.encoding_format == "base64", name))
 
         return WatchedResponse(work)
 
     async def tokenize(self, body: TokenizeBody) -> dict[str, Any]:
         """Gives the token ids of a prompt or a chat, with placeholders for its images."""
-        self._model_name(body.model)
+        self._models.choose(body.model)
         request = parser.tokenize_request(body)
         prompt, context = await self._prompt(request), self._upstream.mesh.model.max_model_len
         note = truncation_note(truncated(request, [prompt.num_cut]))
@@ -61,12 +60,12 @@ class OpenAiRoutes(Routes):
 
     async def detokenize(self, body: DetokenizeBody) -> dict[str, str]:
         """Gives the text of token ids, control tokens included."""
-        self._model_name(body.model)
+        self._models.choose(body.model)
         return {"prompt": await decode(body.tokens, self._upstream, "tokens")}
 
     async def inspect(self, body: InspectBody) -> Response:
         """Tells a file's pages or frames, and the tokens that each would take. It draws and encodes none."""
-        self._model_name(body.model)
+        self._models.choose(body.model)
 
         async def work(reply: Reply) -> None:
             source, frames, kwargs = body.file.image("file"), body.frames(), body.processor_kwargs()
@@ -76,16 +75,18 @@ class OpenAiRoutes(Routes):
         return WatchedResponse(work)
 
     async def models(self) -> dict[str, Any]:
-        """Lists the served model, under each of its names."""
-        return {"object": "list", "data": [await self.model(name) for name in self._model_names()]}
+        """Lists the served model, under each of its names, and then its LoRA adapters."""
+        return {"object": "list", "data": [await self.model(name) for name in self._models.names]}
 
     async def model(self, name: str) -> dict[str, Any]:
-        """Describes the served model."""
-        first = self._model_name(name)
+        """Describes the served model or an adapter. A `root` is never a path that the name does not tell."""
+        root, adapter = self._models.choose(name)
         return {
-            "id": name or first,
+            "id": name or root,
             "object": "model",
             "created": _STARTED,
             "owned_by": "vlmesh",
+            "root": root,
+            "parent": self._models.own_names[0] if adapter else None,
             "max_model_len": self._upstream.mesh.model.max_model_len,
         }

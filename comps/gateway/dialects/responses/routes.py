@@ -18,12 +18,12 @@ class ResponsesRoutes(Routes):
 
     async def responses(self, body: ResponseBody) -> Response:
         """Answers a conversation of text, pictures, files and calls. Nothing is stored, so it must be sent whole."""
-        request = response_request(body)
-        return self._answer(request, ResponseWriter(request, body, self._model_name(body.model)), body.stream)
+        request, name = self._for_model(response_request(body), body.model)
+        return self._answer(request, ResponseWriter(request, body, name), body.stream)
 
     async def input_tokens(self, body: ResponseBody) -> dict[str, Any]:
         """Counts the tokens of the prompt that /v1/responses would make, those of its images included."""
-        self._model_name(body.model)
+        self._models.choose(body.model)
         prompt = await self._prompt(request := response_request(body))
         note = truncation_note(truncated(request, [prompt.num_cut]))
         return {"object": "response.input_tokens", "input_tokens": len(prompt.token_ids)} | note

@@ -2,6 +2,7 @@
 
 import abc
 import contextlib
+import dataclasses
 import secrets
 from collections.abc import AsyncIterator
 from typing import ClassVar, Self
@@ -9,12 +10,14 @@ from typing import ClassVar, Self
 from fastapi import APIRouter, Response
 from pydantic import BaseModel
 
+from ... import timings
 from ...engine.events import Delta, Events, Truncated, Usage, collect
 from ...engine.generation import generate
 from ...engine.prompting.prompts import Prompt, build_prompts
 from ...engine.request import Request
 from ...errors import ApiError
 from ...http.replies import Reply, StreamFormat, WatchedResponse
+from ...mesh.served_models import ServedModels
 from ...mesh.upstream import Upstream
 from ...settings import GatewaySettings
 from .body import Json
@@ -76,20 +79,17 @@ class Routes(abc.ABC):
     def __init__(self, settings: GatewaySettings, upstream: Upstream) -> None:
         self._settings = settings
         self._upstream = upstream
+        self._models = ServedModels(settings.served_model_name, upstream)
 
     @abc.abstractmethod
     def add_to(self, router: APIRouter) -> None: ...
 
-    def _model_names(self) -> list[str]:
-        return self._settings.served_model_name or [self._upstream.mesh.model.name]
-
-    def _model_name(self, asked: str | None) -> str:
-        """The first name, whichever was asked for."""
-        served = self._model_names()
-        if asked and asked not in served:
-            message = f"the model {asked[:200]!r} does not exist; this server has {', '.join(map(repr, served))}"
-            raise ApiError(404, message, "model", "model_not_found")
-        return served[0]
+    def _for_model(self, request: Request, asked: str | None) -> tuple[Request, str]:
+        """The request with the adapter that was asked for, if any, and the name that its answer has."""
+        name, adapter = self._models.choose(asked)
+        if adapter:
+            timings.current().adapter = name
+        return dataclasses.replace(request, adapter=adapter), name
 
     async def _prompt(self, request: Request) -> Prompt:
         """For its tokens alone: its images are let go."""

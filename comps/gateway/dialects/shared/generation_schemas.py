@@ -24,7 +24,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
 
 
 class ModelBody(Body):
-    model: str | None = Field(None, description="A name of the served model; it may be left out.")
+    model: str | None = Field(None, description="A name of the served model or of an adapter. Default: the model.")
 
 
 class TruncationBody(Body):

@@ -96,7 +96,7 @@ IN_PROMPTS: Unsupported = (
     | refused("add_bos_token", "use add_special_tokens, with a prompt that is no chat", True)
     | refused("parse_special", "", True)
     | refused("functions", "use tools")
-    | refused("lora lora_path lora_request adapter_id adapters", "serve a checkpoint with the adapter merged")
+    | refused("lora lora_path lora_request adapter_id adapters", "give the adapter's name as model")
     | refused("extra_key", "use cache_salt")
     | refused("options parameters extra_body", _AS_TOP_LEVEL, {})
     | {name: ("", ({}, *off)) for name, off in _THINKING_OFF.items()}

@@ -68,4 +68,5 @@ class Chain:
     def _root(self, sequence: Sequence) -> bytes:
         """With its prefix, no salt can spell what a block's label covers."""
         request = None if self._prefix_caching else sequence.request_id or sequence.id
-        return digest(b"the cache salt is " + repr((sequence.cache_salt, request)).encode())
+        root = digest(b"the cache salt is " + repr((sequence.cache_salt, request)).encode())
+        return digest(b"with the adapter " + root + sequence.adapter_digest.encode()) if sequence.adapter else root

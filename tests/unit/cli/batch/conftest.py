@@ -14,7 +14,7 @@ def server(tmp_path, monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Echo) as server:
         server.bodies, server.status = [], lambda body: 200
         server.model, server.revision, server.answer = {"id": "served", "owned_by": "vlmesh"}, "1", lambda body: body
-        server.inspect, server.error = inspected, {}
+        server.inspect, server.error, server.adapters = inspected, {}, []
         monkeypatch.setenv("VLMESH_URL", f"127.0.0.1:{server.server_port}")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server

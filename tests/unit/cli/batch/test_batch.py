@@ -356,6 +356,19 @@ def test_another_models_answers_are_not_taken(server, change):
     assert (rows(), len(server.bodies)) == (before, 1)
 
 
+def test_an_adapters_answers_are_taken_only_for_the_same_files(server):
+    write(line("a"))
+    server.adapters = [{"name": "x", "digest": "1"}, {"name": "y", "digest": "1"}]
+    before = run(model="x")
+    server.adapters[1]["digest"] = "2"
+    assert run(model="x") == before
+    server.adapters[0]["digest"] = "2"
+    for model in (None, "x", "y"):
+        with pytest.raises(VlmeshError, match="another model"):
+            run(model=model)
+    assert [body["model"] for body in server.bodies] == ["x"]
+
+
 def test_weights_that_change_during_a_run_fail_it(server):
     server.status = lambda body: setattr(server, "revision", "2") or 200
     write(line("a"))

@@ -1,9 +1,12 @@
 """Random schedules with faults, and mistakes that they must expose."""
 
+import dataclasses
+
 import pytest
 
 from support import simulation
 from support.simulated_stage import SimulatedStage
+from vlmesh.scheduler.core.memory.labels import Chain
 from vlmesh.scheduler.core.memory.states import States
 from vlmesh.scheduler.core.sequence import Sequence
 
@@ -22,7 +25,12 @@ def _in_one_slot(states, chunk, place=States.place):
     chunk.state_in = chunk.state_out = states._slots[chunk.sequence].working
 
 
+def _by_name(chain, sequence, root=Chain._root):
+    return root(chain, dataclasses.replace(sequence, adapter_digest=sequence.adapter))
+
+
 MISTAKES = {
+    "an adapter's name stands for its weights": (Chain, "_root", _by_name),
     "the labels of one stage stand for all": (simulation, "common_labels", lambda stages: stages[0]),
     "a label outlives a write": (SimulatedStage, "_unlabel", lambda *_: None),
     "snapshots are published but never written": (States, "place", _in_one_slot),
