@@ -56,6 +56,9 @@ def choose_backend(
     needs += needs_of_flags(wanted.quantization, wanted.kv_cache, num_ranks, "cuda" if wanted.gpus else "cpu")
     if wanted.dtype == "float32":
         needs.append(Need("--dtype float32", lambda info: info.exact))
+    if wanted.quantization and wanted.is_quantised:  # any other would round the stored values again
+        what = f"--quantization {wanted.quantization} of a quantised checkpoint"
+        needs.append(Need(what, lambda info: info.precision(wanted).keeps_stored))
     note, first = "", asked or next(iter(BACKENDS))
     if lacking := used - BACKENDS[first].features:
         asked, note = None, "" if wanted.gpus else f"{first} has no {min(lacking)}"

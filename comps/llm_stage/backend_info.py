@@ -53,10 +53,10 @@ def _openvino_unavailable(wanted: Wanted) -> str:
 
 
 def _openvino_suits(wanted: Wanted) -> bool:
-    """It widens 16-bit weights to the arithmetic that the CPU has, and torch can leave them narrow."""
+    """It widens 16-bit and quantised weights to the arithmetic that the CPU has, and torch can leave them narrow."""
     precision = for_openvino(wanted)
     widens = wanted.dtype in ("bfloat16", "float16") and precision.bytes_per_weight > 2
-    return not widens and not host.is_arm()
+    return not (widens or (wanted.is_quantised and wanted.dtype != "float32") or host.is_arm())
 
 
 _IN_ORDER_OF_PREFERENCE = (

@@ -1,6 +1,6 @@
 """What a stage's settings come to on given hardware. A stage and `vlmesh plan` both ask here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 from ..common import host
@@ -9,7 +9,8 @@ from ..common.errors import VlmeshError
 from ..common.settings import DTypeName, Float
 from ..layers.features import features_of
 from ..models.family import Model
-from ..models.spec import DecoderSpec
+from ..models.spec import EMBEDDING, DecoderSpec
+from ..planning.layer_sizes import stored_widths
 from ..v1.membership_pb2 import Capacity
 from .backend_choice import choose_backend
 from .precision import WIDTHS, Precision, Wanted
@@ -41,7 +42,9 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
     num_ranks = settings.tensor_parallel_size
     stored: Float | Literal["int8"] = "int8" if model.stored_int8 else model.stored_dtype
     dtype = _safe_dtype(settings.dtype, gpus, model.decoder)
-    wanted = Wanted(dtype, settings.quantization, gpus, stored, settings.kv_cache_dtype)
+    if settings.quantization and not settings.rounding:
+        _check_format(settings.quantization, model.quant_method)
+    wanted = Wanted(dtype, settings.rounding, gpus, stored, settings.kv_cache_dtype, bool(model.schemes))
     backend, note = choose_backend(settings.backend, wanted, num_ranks, features_of(model.decoder))
     if dtype != settings.dtype:
         note = "; ".join(filter(None, [note, "it computes in float32, since the GPU has no bfloat16"]))
@@ -51,6 +54,8 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
     else:
         memory = host.memory_bytes() // num_ranks
     head_dims = {attention.head_dim for attention in model.decoder.attentions.values()}
+    # Beside a tied head or compressed layers, the table would be a large part of what the stage holds.
+    spills_table = (model.is_tied or wanted.is_quantised or bool(wanted.quantization)) and not model.stored_int8
     capacity = Capacity(
         num_ranks=num_ranks,
         on_gpu=bool(gpus),
@@ -60,13 +65,28 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
         bytes_per_activation=WIDTHS[precision.arithmetic],
         bytes_per_kv_value=WIDTHS[precision.kv_cache],
         extra_bytes_per_kv_head=max(map(precision.extra_kv_bytes, head_dims), default=0),
-        bytes_per_embedding_value=WIDTHS[wanted.stored],
-        embedding_on_disk=model.is_tied and not (gpus or model.stored_int8) and host.has_temporary_disk(),
+        bytes_per_embedding_value=4 if EMBEDDING in model.schemes else WIDTHS[wanted.stored],
+        embedding_on_disk=spills_table and not gpus and host.has_temporary_disk(),
         offload_bytes=int(settings.cpu_offload_gb * 2**30) if gpus else 0,
         kv_cache_bytes=-(-(settings.kv_cache_memory or 0) // num_ranks),
     )
+    if wanted.is_quantised and precision.keeps_stored:
+        # The others are mostly the head, which is never rounded to fewer than 8 bits.
+        others = backend.precision(replace(wanted, quantization=wanted.quantization and "int8")).bytes_per_weight
+        layers, capacity.head_bytes_per_weight = stored_widths(model, others)
+        capacity.layer_bytes_per_weight[:], capacity.bytes_per_weight = layers, sum(layers) / len(layers)
     devices = tuple(f"cuda:{gpu.index}" for gpu in gpus) or ("cpu",) * num_ranks
     return Setup(backend.name, devices, precision, capacity, note)
+
+
+def _check_format(name: str, method: str) -> None:
+    if name.removesuffix("_marlin").removesuffix("_fp4") != method:
+        found = f"is {method}" if method else "is not quantised"
+        advice = "" if method else ", or give int8 or int4 to compress the weights as they load"
+        raise VlmeshError(
+            f"--quantization {name} names a stored format, and this checkpoint {found}; "
+            f"leave the flag out, since no format needs it{advice}"
+        )
 
 
 def _safe_dtype(asked: DTypeName, gpus: tuple[Gpu, ...], spec: DecoderSpec) -> DTypeName:

@@ -1,6 +1,6 @@
 """A stage's flags."""
 
-from typing import Literal, Self
+from typing import Literal, Self, get_args
 
 from pydantic import ByteSize, Field, model_validator
 
@@ -17,14 +17,19 @@ from ..common.settings import (
 )
 from .backend_choice import able_backends, needs_of_flags
 from .backend_info import BACKENDS, BackendName
-from .precision import Quantization
+from .precision import Quantization, StoredFormat
 
+_ROUNDINGS: tuple[Quantization, ...] = get_args(Quantization)
 BACKEND_DEFAULTS = "Default: torch on a GPU; on a CPU native, but openvino for --dtype float32 or an int8 IR."
 
 
 class StageOptions(Settings):
     tensor_parallel_size: int = Field(1, ge=1, description="Ranks inside each stage, each with a slice of every layer.")
-    quantization: Quantization | None = Field(None, description="Compress the decoder's weights as they load.")
+    quantization: Literal[Quantization, StoredFormat] | None = Field(
+        None,
+        description="int8 and int4 compress the decoder's weights as they load, unless they are stored quantised. "
+        "The other values only check that the checkpoint is of that format, which needs no flag.",
+    )
     kv_cache_dtype: Literal["auto", "float32", "bfloat16", "float16", "int16", "int8"] = Field(
         "auto", description="The type of keys and values. The integers are native's, and the floats the others'."
     )
@@ -56,16 +61,19 @@ class StageOptions(Settings):
         1800, gt=0, description="Seconds after which stage 0 gives up on an image's embeddings, their wait included."
     )
 
+    @property
+    def rounding(self) -> Quantization | None:
+        """What --quantization asks to be done to the weights."""
+        return next((name for name in _ROUNDINGS if name == self.quantization), None)
+
     def needs_cpu(self, backend: str | None) -> bool:
         """`backend` may be a comma list."""
-        needs = needs_of_flags(self.quantization, self.kv_cache_dtype, 1, "cuda")
+        needs = needs_of_flags(self.rounding, self.kv_cache_dtype, 1, "cuda")
         on_gpus = {name for name, info in BACKENDS.items() if all(need.is_met_by(info) for need in needs)}
         return not (on_gpus >= {name.strip() for name in backend.split(",")} if backend else on_gpus)
 
     def check_backend(self, backend: str | None, device: str) -> None:
-        able_backends(
-            needs_of_flags(self.quantization, self.kv_cache_dtype, self.tensor_parallel_size, device), backend
-        )
+        able_backends(needs_of_flags(self.rounding, self.kv_cache_dtype, self.tensor_parallel_size, device), backend)
 
 
 class StageSettings(

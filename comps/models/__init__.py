@@ -17,8 +17,8 @@ from .files.header import tensor_names
 from .generation_config import with_generation_config
 from .names import EACH_EXPERT
 from .plugins import Family, find_plugin, plugin_types
-from .quantisation.modules import stored_schemes
-from .quantisation.scheme import Quantisation, Scheme
+from .quantisation.modules import any_quantised, stored_schemes
+from .quantisation.scheme import Quantisation
 from .quantisation.settings import read_quantisation
 from .sentence_modules import with_sentence_modules
 from .spec import EMBEDDING
@@ -60,12 +60,12 @@ def read_model(checkpoint: Checkpoint) -> Model:
         if checkpoint.is_ir:
             raise VlmeshError("the IR of a vision model is not supported; serve its original checkpoint")
         model.vision.published_dtype = str(_declared_dtype(sections) or "float32")
-    schemes = _schemes(checkpoint, model, quantisation) if quantisation else {}
+    if quantisation:
+        model = _with_quantisation(model, checkpoint, quantisation)
     return dataclasses.replace(
         with_sentence_modules(with_generation_config(model, checkpoint, sections), checkpoint),
         stored_int8=checkpoint.is_ir and any(tensor.scales for tensor in checkpoint.ir_tensors.values()),
-        stored_dtype=_stored_dtype(checkpoint, model, sections, EMBEDDING if schemes else None),
-        schemes=schemes,
+        stored_dtype=_stored_dtype(checkpoint, model, sections),
     )
 
 
@@ -74,18 +74,24 @@ def open_model(name: str, revision: str | None = None) -> tuple[Checkpoint, Mode
     return checkpoint, read_model(checkpoint)
 
 
-def _schemes(checkpoint: Checkpoint, model: Model, quantisation: Quantisation) -> dict[str, Scheme]:
+def _with_quantisation(model: Model, checkpoint: Checkpoint, quantisation: Quantisation) -> Model:
     def names_of(name: str) -> list[str]:
         return [stored.replace(EACH_EXPERT, "0") for stored in model.stored_names(name)]
 
     stored = checkpoint.weight_index or tensor_names(checkpoint.folder / checkpoint.weights_file)
-    return stored_schemes(quantisation, model.decoder, names_of, stored)
+    if model.vision and stored:
+        model.vision.is_quantised = any_quantised(stored, model.vision.tensor_prefixes)
+    schemes = stored_schemes(quantisation, model.decoder, names_of, stored)
+    return dataclasses.replace(model, quant_method=quantisation.method, schemes=schemes)
 
 
-def _stored_dtype(checkpoint: Checkpoint, model: Model, sections: list[Json], matrix: str | None) -> Float:
+def _stored_dtype(checkpoint: Checkpoint, model: Model, sections: list[Json]) -> Float:
     """That of one matrix if its file is here, else what config.json declares. Only memory is planned by it."""
-    first = next(name for name, shape in model.decoder.layers[0].shapes().items() if len(shape) == 2)
-    found = [checkpoint.stored_type(name) for name in model.stored_names(matrix or f"layers.0.{first}")]
+    matrix = next(name for name, shape in model.decoder.layers[0].shapes().items() if len(shape) == 2)
+    found = [
+        checkpoint.stored_type(name)
+        for name in model.stored_names(EMBEDDING if model.schemes else f"layers.0.{matrix}")
+    ]
     return _NARROW.get(str(next(filter(None, found), _declared_dtype(sections))).lower(), "float32")
 
 

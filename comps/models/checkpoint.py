@@ -14,11 +14,13 @@ from .files.checksums import TEMPLATE_FILES, portable_bytes, tokenizer_checksums
 from .files.header import stored_type
 from .files.ir_graph import GRAPH_FILE, WEIGHTS_FILE, IrTensor, read_ir
 from .files.location import Location
+from .quantisation.refusals import unsupported
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
 _TWO_REVISIONS = re.compile(r"([0-9a-f]{40})\+([0-9a-f]{40})")  # an adapter's, and its base's
+_GGUF = re.compile(r"(\.gguf|gguf:\w+)$", re.IGNORECASE)  # a file, or as in org/name-GGUF:Q4_K_M
 _VISION_GRAPH_FILE = "openvino_language_model.xml"
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", GRAPH_FILE, _VISION_GRAPH_FILE]
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
@@ -136,6 +138,10 @@ class Checkpoint:
         """The safetensors file or index that transformers would load. Saving a model can leave another behind."""
         named = self.optional_json("config.json").get("transformers_weights")
         if named is None:
+            if (self.folder / "quantize_config.json").exists() and not (self.folder / INDEX_FILE).exists():
+                # AutoGPTQ names its file after the bits and the groups.
+                own = [name for name in self.base.files(".safetensors") if name.startswith("gptq_model")]
+                return own[0] if len(own) == 1 and not self.has(SINGLE_FILE) else SINGLE_FILE
             return INDEX_FILE if (self.folder / INDEX_FILE).exists() and not self.has(SINGLE_FILE) else SINGLE_FILE
         if not (isinstance(named, str) and Path(named).name == named and named.endswith(_SAFETENSORS)):
             raise VlmeshError(f"config.json: transformers_weights must name safetensors beside it, not {named!r}")
@@ -190,7 +196,12 @@ class Checkpoint:
 
 
 def _find(model: str, revision: str | None) -> Location:
-    return Location.find(model, revision, _SMALL_FILES, "config.json")
+    if _GGUF.search(model) and not Path(model).expanduser().is_dir():
+        raise unsupported("GGUF files")
+    location = Location.find(model, revision, _SMALL_FILES, "config.json")
+    if location.files(".gguf") and not (location.files(".safetensors") or location.files(WEIGHTS_FILE)):
+        raise unsupported("GGUF files")
+    return location
 
 
 def _adapter_revision(adapter: Adapter) -> str:

@@ -59,6 +59,9 @@ class Vision(ABC):
     published_dtype = "float32"
     """What config.json names, and so what transformers computes in."""
 
+    is_quantised = False
+    """Whether some of its matrices are known to be stored so. They load dequantised."""
+
     is_adapted = False
     """Whether the model is an adapter that changes the tower's weights."""
 
@@ -163,6 +166,9 @@ class Model:
 
     stored_dtype: Float = "float32"
     """Of the decoder's matrices, unless `stored_int8`, and but for those with `schemes`."""
+
+    quant_method: str = ""
+    """As in awq, if the checkpoint has settings for quantised weights."""
 
     schemes: dict[str, Scheme] = field(default_factory=dict, hash=False)
     """Of the tensors of `DecoderSpec.tensors` that are stored quantised. Memory is planned by it, and nothing read."""

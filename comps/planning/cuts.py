@@ -7,11 +7,14 @@ from collections.abc import Callable, Sequence
 from ..common.errors import VlmeshError
 from ..models.spec import DecoderSpec
 from ..v1.membership_pb2 import Capacity, Workload
-from .footprint import Sizer
-from .layer_sizes import active_parameters, layer_sizes
+from .footprint import Sizer, layer_bytes
+from .layer_sizes import active_parameters
 
 _Cost = tuple[int, float]
 """Of a stage: the bytes that it lacks, then its time."""
+
+_Kind = tuple[bool, int, float]
+"""Of a stage: whether it is on a GPU, its ranks, and how many times wider the head's weights are than the layers'."""
 
 
 @functools.lru_cache(16)
@@ -45,7 +48,7 @@ def check_split(spec: DecoderSpec, split: Sequence[range]) -> None:
 def split_layers(spec: DecoderSpec, stages: Sequence[Capacity], workload: Workload) -> list[range]:
     """Minimises the slowest stage's time, then the next one's, within memory if any legal split is."""
     check_num_stages(spec, len(stages))
-    kinds = tuple((stage.on_gpu, max(stage.num_ranks, 1)) for stage in stages)
+    kinds = tuple(map(_kind, stages))
     balanced, time = _balance(spec, kinds), _timer(spec, kinds)
     names = [stage.SerializeToString() for stage in stages]  # stages are mostly alike
     sizers = {name: Sizer(spec, stage, workload) for name, stage in dict(zip(names, stages, strict=True)).items()}
@@ -57,13 +60,18 @@ def split_layers(spec: DecoderSpec, stages: Sequence[Capacity], workload: Worklo
     return best or list(balanced)
 
 
+def _kind(stage: Capacity) -> _Kind:
+    width = stage.head_bytes_per_weight / stage.bytes_per_weight if stage.head_bytes_per_weight else 1
+    return stage.on_gpu, max(stage.num_ranks, 1), width
+
+
 @functools.lru_cache(256)
-def _balance(spec: DecoderSpec, kinds: tuple[tuple[bool, int], ...]) -> tuple[range, ...]:
+def _balance(spec: DecoderSpec, kinds: tuple[_Kind, ...]) -> tuple[range, ...]:
     time = _timer(spec, kinds)
     return tuple(_search(spec, len(kinds), lambda index, layers: (0, time(index, layers)), (1, 0)))
 
 
-def _timer(spec: DecoderSpec, kinds: Sequence[tuple[bool, int]]) -> Callable[[int, range], float]:
+def _timer(spec: DecoderSpec, kinds: Sequence[_Kind]) -> Callable[[int, range], float]:
     """Time follows the weights that a rank multiplies a row by: the head, but no embedding and no idle expert.
 
     On a CPU prompts take about half of the time, and they skip the head, so there it counts half.
@@ -71,8 +79,8 @@ def _timer(spec: DecoderSpec, kinds: Sequence[tuple[bool, int]]) -> Callable[[in
     before = _parameters_before(spec)
 
     def time(index: int, layers: range) -> float:
-        on_gpu, ranks = kinds[index]
-        head = (layers.stop == spec.num_layers) * spec.head_parameters * (1 if on_gpu else 0.5)
+        on_gpu, ranks, width = kinds[index]
+        head = (layers.stop == spec.num_layers) * spec.head_parameters * width * (1 if on_gpu else 0.5)
         return (before[layers.stop] - before[layers.start] + head) / ranks
 
     return time
@@ -85,7 +93,7 @@ def _parameters_before(spec: DecoderSpec) -> tuple[int, ...]:
 
 def _is_hopeless(spec: DecoderSpec, stages: Sequence[Capacity]) -> bool:
     """Whether the layers' weights alone are too much, however they are cut."""
-    least = min(stage.bytes_per_weight for stage in stages) * sum(size.weights for size in layer_sizes(spec, 1))
+    least = sum(map(min, zip(*(layer_bytes(spec, stage, 1) for stage in stages), strict=True)))
     rooms = (max(s.memory_bytes + s.offload_bytes - s.runtime_bytes, 0) * max(s.num_ranks, 1) for s in stages)
     return least > sum(rooms)
 

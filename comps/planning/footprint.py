@@ -23,6 +23,13 @@ def most_logit_rows(workload: Workload) -> int:
     return usual + min(workload.max_run_rows, MAX_SCORED_RUN_ROWS)
 
 
+def layer_bytes(spec: DecoderSpec, capacity: Capacity, ranks: int) -> list[int]:
+    """What each layer's weights take on one of so many ranks."""
+    own = list(capacity.layer_bytes_per_weight)
+    widths = own if len(own) == spec.num_layers else [capacity.bytes_per_weight] * spec.num_layers
+    return [int(size.weights * width) for size, width in zip(layer_sizes(spec, ranks), widths, strict=True)]
+
+
 @dataclass(frozen=True)
 class Footprint:
     capacity: Capacity
@@ -77,14 +84,16 @@ class Sizer:
         self._spec, self._capacity, self._workload = spec, capacity, workload
         self._ranks = max(capacity.num_ranks, 1)
         self._sizes = layer_sizes(spec, self._ranks)
+        self._layer_bytes = layer_bytes(spec, capacity, self._ranks)
         self._rule = PoolRule.of(spec, workload)
 
     def footprint(self, layers: range) -> Footprint:
         spec, capacity = self._spec, self._capacity
         own = Counter(self._sizes[layers.start : layers.stop])
-        all_layers = sum(count * int(size.weights * capacity.bytes_per_weight) for size, count in own.items())
+        all_layers = sum(self._layer_bytes[layers.start : layers.stop])
         layer = all_layers // len(layers)
-        head = int((layers.stop == spec.num_layers) * spec.head_parameters * capacity.bytes_per_weight / self._ranks)
+        head_width = capacity.head_bytes_per_weight or capacity.bytes_per_weight
+        head = int((layers.stop == spec.num_layers) * spec.head_parameters * head_width / self._ranks)
         table_values = (layers.start == 0) * spec.head_parameters
         if inputs := spec.layer_inputs:
             table_values += inputs.vocab_size * inputs.size * len(layers)

@@ -5,7 +5,7 @@ import math
 from typing import NamedTuple
 
 from ..models.family import Model
-from ..models.layer_spec import AnyLayer, DeltaNet, Dense, Experts
+from ..models.layer_spec import AnyLayer, DeltaNet, Dense, Experts, Shape
 from ..models.spec import HEAD, DecoderSpec
 
 
@@ -41,6 +41,22 @@ class LayerSize(NamedTuple):
 @functools.lru_cache(16)
 def layer_sizes(spec: DecoderSpec, ranks: int) -> tuple[LayerSize, ...]:
     return tuple(LayerSize.of(layer, ranks) for layer in spec.for_rank(ranks).layers)
+
+
+def stored_widths(model: Model, others: float) -> tuple[list[float], float]:
+    """The mean bytes of a weight in each layer, and in the head. `others` is for matrices that are not quantised."""
+    spec = model.decoder
+
+    def mean(shapes: dict[str, Shape]) -> float:
+        sizes = {name: math.prod(shape) for name, shape in shapes.items() if len(shape) > 1}
+        widths = {name: s.bytes_per_weight(shapes[name][-1]) for name in sizes if (s := model.schemes.get(name))}
+        return sum(size * widths.get(name, others) for name, size in sizes.items()) / sum(sizes.values())
+
+    layers = [
+        mean({f"layers.{number}.{name}": shape for name, shape in layer.shapes().items()})
+        for number, layer in enumerate(spec.layers)
+    ]
+    return layers, mean({HEAD: (spec.vocab_size, spec.hidden_size)})
 
 
 def active_parameters(layer: AnyLayer) -> int:

@@ -30,7 +30,8 @@ class TowerFootprint(NamedTuple):
     def of(cls, vision: Vision, asked: DTypeName, gpu: Gpu | None) -> "TowerFootprint":
         more_cache = default_cache_bytes(vision) - _USUAL_CACHE_BYTES
         if not needs_torch(vision, asked, bool(gpu)):
-            stored = "float32" if vision.is_adapted else vision.published_dtype  # merged weights are not rounded
+            # Weights that are merged or dequantised are not rounded.
+            stored = "float32" if vision.is_adapted or vision.is_quantised else vision.published_dtype
             is_narrow = (stored if asked == "auto" else asked) in ("bfloat16", "float16")
             weights = vision.num_parameters * (2 if is_narrow else 4)
             needed = weights + 4 * vision.activation_values + _NATIVE_RUNTIME_BYTES + more_cache

@@ -115,7 +115,7 @@ class LayerRange(_message.Message):
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value", "extra_bytes_per_kv_head", "embedding_on_disk")
+    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value", "extra_bytes_per_kv_head", "embedding_on_disk", "layer_bytes_per_weight", "head_bytes_per_weight")
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     ON_GPU_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -128,6 +128,8 @@ class Capacity(_message.Message):
     BYTES_PER_EMBEDDING_VALUE_FIELD_NUMBER: _ClassVar[int]
     EXTRA_BYTES_PER_KV_HEAD_FIELD_NUMBER: _ClassVar[int]
     EMBEDDING_ON_DISK_FIELD_NUMBER: _ClassVar[int]
+    LAYER_BYTES_PER_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    HEAD_BYTES_PER_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     num_ranks: int
     on_gpu: bool
     memory_bytes: int
@@ -140,7 +142,9 @@ class Capacity(_message.Message):
     bytes_per_embedding_value: int
     extra_bytes_per_kv_head: int
     embedding_on_disk: bool
-    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ..., extra_bytes_per_kv_head: _Optional[int] = ..., embedding_on_disk: _Optional[bool] = ...) -> None: ...
+    layer_bytes_per_weight: _containers.RepeatedScalarFieldContainer[float]
+    head_bytes_per_weight: float
+    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ..., extra_bytes_per_kv_head: _Optional[int] = ..., embedding_on_disk: _Optional[bool] = ..., layer_bytes_per_weight: _Optional[_Iterable[float]] = ..., head_bytes_per_weight: _Optional[float] = ...) -> None: ...
 
 class Workload(_message.Message):
     __slots__ = ("max_step_tokens", "max_num_seqs", "context", "max_cross_rows", "max_run_rows")

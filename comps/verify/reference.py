@@ -12,6 +12,7 @@ from ..common.errors import VlmeshError, one_line
 from ..common.rpc.tensors import Array
 from ..models.checkpoint import Checkpoint
 from ..models.config import Json
+from ..models.quantisation.settings import read_quantisation
 from ..models.spec import DecoderSpec
 from .hooks import ATTENTION, Recorder
 from .image_inputs import image_inputs, tiles_of
@@ -28,6 +29,11 @@ def check_runnable(checkpoint: Checkpoint) -> None:
     if checkpoint.is_ir or str(model_type) not in transformers.CONFIG_MAPPING:
         what = "an OpenVINO IR" if checkpoint.is_ir else f"model type {model_type!r}"
         raise VlmeshError(f"transformers cannot run {what}; {_INSTEAD} (see docs/adding-a-model.md)")
+    if quantisation := read_quantisation(checkpoint.folder):
+        raise VlmeshError(
+            f"transformers is no exact reference for {quantisation.method} weights, since it needs the format's own "
+            "kernels, which round; verify the original checkpoint, or give --reference a dequantised copy of this one"
+        )
 
 
 def decoder_config(checkpoint: Checkpoint) -> Json:

@@ -43,7 +43,8 @@ class Planner:
             fewest = self.fewest_stages()
             advice = f"{fewest} stage(s) on devices of {self._largest() / 2**30:.3g} GiB would fit" if fewest else ""
             if not self._sizes and not self._machine.gpus:
-                advice = advice and "add hosts with --nnodes, or try --quantization int8"
+                compress = "" if self._model.schemes else ", or try --quantization int8"
+                advice = advice and f"add hosts with --nnodes{compress}"
             shared = " Stage 0 shares its device with the encoder, unless there is one more." if self._vision else ""
             raise NoRoomError((f"{error}; {advice}." if advice else f"{error}.") + shared) from None
         return replace(layout, note="; ".join(filter(None, [layout.note, self._resolution_note(layout)])))
@@ -109,7 +110,7 @@ class Planner:
             split = plan_layers(self._spec, [stage.setup.capacity for stage in stages], options)
         except NoRoomError:
             stored = self._model.stored_dtype
-            has_flags = options.backend or options.quantization or options.dtype != "auto"
+            has_flags = options.backend or options.rounding or options.dtype != "auto"
             if self._machine.gpus or has_flags or stored == "float32":
                 raise
             # Where the native back end cannot serve, the others widen the weights unless they are told not to.

@@ -59,6 +59,13 @@ def has_file(model: str, commit: str, name: str) -> bool:
     return True
 
 
+def listed_files(model: str, commit: str) -> list[str]:
+    """By the listing that came with the snapshot, if there is one."""
+    with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):
+        return [file.path for file in hub.get_cached_repo_tree(model, revision=commit)]
+    return []
+
+
 def listed_bytes(model: str, commit: str, names: list[str]) -> int:
     """The files' size by the listing that came with the snapshot, or 0 if there is none."""
     with contextlib.suppress(hub_errors.CachedRepoTreeNotFoundError):

@@ -31,6 +31,12 @@ class Location:
         """Downloaded or not."""
         return (self.folder / file).exists() or (self.commit is not None and hub.has_file(self.name, self.commit, file))
 
+    def files(self, suffix: str) -> list[str]:
+        """Those whose names end so, as far as they are known without a request."""
+        listed = hub.listed_files(self.name, self.commit) if self.commit else []
+        here = [path.name for path in self.folder.glob(f"*{suffix}")]
+        return sorted({name for name in listed + here if name.endswith(suffix)})
+
     def fetch(self, file: str) -> Path:
         """Its path, after a download if need be. A folder may lack it."""
         path = self.folder / file

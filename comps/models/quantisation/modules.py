@@ -1,10 +1,15 @@
-"""Which of a decoder's matrices are quantised, as far as that is known before any weights are downloaded."""
+"""Which of a model's matrices are quantised, as far as that is known before any weights are downloaded."""
 
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection, Container
 
 from ..spec import EMBEDDING, HEAD, LAYER_EMBEDDING, DecoderSpec
 from .scheme import Quantisation, Scheme
-from .tensor_names import tensors_of
+from .tensor_names import tensors_of, weight_of
+
+
+def any_quantised(stored: Collection[str], prefixes: tuple[str, ...]) -> bool:
+    weights = (weight_of(name) for name in stored if name.startswith(prefixes))
+    return any(tensors_of(weight, stored) != [weight] for weight in weights)
 
 
 def stored_schemes(

@@ -25,6 +25,12 @@ class Scheme:
     act_order: bool = False
     """Whether a tensor must say which inputs form a group."""
 
+    def bytes_per_weight(self, num_inputs: int) -> float:
+        """In memory, where each row has its own scales, as wide as this format's usually are, and three floats."""
+        scale = (1 if self.bits == 4 else 4) if self.is_float else 2
+        num_groups = -(-num_inputs // (self.block[1] or num_inputs))
+        return self.bits / 8 + (num_groups * (scale + (not self.symmetric)) + 12) / num_inputs
+
     def __str__(self) -> str:
         height, width = self.block
         if width != WHOLE:

@@ -48,7 +48,8 @@ class TowerWeights:
         self._sources = {name: source_of(name) for name in shapes}
         self._stored = {name: self._find(source, shapes[name]) for name, source in self._sources.items()}
         others = set(self._files.names()).difference(*self._stored.values())
-        refuse_unexpected(name for name in others if name.startswith(prefixes) and not name.startswith(unused))
+        spare = (name for name in others if name.startswith(prefixes) and not name.startswith(unused))
+        refuse_unexpected(self._files.without_idle_biases(spare))
         stored_shapes = {name: self._files.stored_shape(name) for names in self._stored.values() for name in names}
         self.merger = Merger(checkpoint, prefixes, stored_shapes, unused)
 
@@ -59,7 +60,7 @@ class TowerWeights:
         return self.shapes[name]
 
     def read(self, name: str) -> Array:
-        """In the stored type, or in the merger's if an adapter changes it."""
+        """In the stored type, or float32 if it is quantised, or in the merger's if an adapter changes it."""
         return self.read_rows(name, range(self.shapes[name][0]))
 
     def read_rows(self, name: str, rows: range) -> Array:

@@ -11,7 +11,7 @@
     {{- fail (printf "gateway.env has a variable that the chart sets: give %s" .) -}}
   {{- end -}}
 {{- end -}}
-{{- $quantized := dig "settings" "quantization" "" $v.stage -}}
+{{- $quantized := dig "settings" "quantization" "" $v.stage | toString | hasPrefix "int" -}}
 {{- $integerCache := dig "settings" "kv-cache-dtype" "" $v.stage | toString | hasPrefix "int" -}}
 {{- $notTorch := or $quantized $integerCache (ne ($v.stage.backend | default "torch") "torch") -}}
 {{- if and (or $v.stage.gpu (gt (int $v.stage.tensorParallelSize) 1)) $notTorch -}}

@@ -129,7 +129,7 @@ def test_help_lists_every_command_and_every_flag(run, name):
 def test_help_shows_choices_and_defaults(run):
     said = " ".join(run("serve --help")[1].split())
     for text in (
-        "--quantization {int8,int4}",
+        "--quantization {int8,int4,awq,",
         "--max-body-size SIZE Larger requests get status 413. Default: 64.0MiB.",
     ):
         assert text in said
