@@ -83,7 +83,8 @@ class PlayedStages:
             self.orders[name] = directive.mirror
         elif directive.HasField("assignment"):
             self.orders.pop(name, None)
-            self.peers[name].status.stage.ClearField("index")
+            for field in ("index", "preloaded"):
+                self.peers[name].status.stage.ClearField(field)
             if assignment.HasField("layers"):
                 held = pb.HeldLabels(epoch=assignment.epoch, labels=self.labels.get(name))
                 self.coordinator.on_report(self.peers[name], pb.Report(labels=held))

@@ -106,8 +106,7 @@ def _with_server(settings: BatchSettings) -> Iterator[BatchSettings]:
     if not settings.serve:
         yield settings
         return
-    typed = {name for name in settings.model_fields_set if variable(name).lower() not in variables()}
-    if "url" in typed:
+    if "url" in settings.model_fields_set and variable("url").lower() not in variables():
         raise VlmeshError("give either --serve or --url")
     try:
         words = shlex.split(settings.serve_flags)
@@ -115,7 +114,7 @@ def _with_server(settings: BatchSettings) -> Iterator[BatchSettings]:
         raise VlmeshError(f"--serve-flags: {str(error).lower()}") from None
     given = Parser("serve", "", ServeSettings, None, {}).given(words)
     given["model"] = settings.serve
-    adapter = settings.model if "model" in typed else None
+    adapter = None if settings.model == variables().get(variable("model").lower()) else settings.model
     if adapter and adapter not in read_settings(ServeSettings, with_config(ServeSettings, given)).lora_modules:
         raise VlmeshError("give either --serve or --model, unless that names one of --lora-modules in --serve-flags")
     with PrivateMesh(given) as mesh:
@@ -168,5 +167,5 @@ def _check_model_stayed(settings: BatchSettings, before: Models) -> None:
         after = Models(settings)
     except VlmeshError:
         return  # it was stopped after its last answer
-    if any(after.weights.get(name, weights) != weights for name, weights in before.weights.items()):
+    if before.have_changed(after):
         raise VlmeshError("the server's weights changed during the run; start again with --overwrite")

@@ -359,9 +359,8 @@ def test_another_models_answers_are_not_taken(server, change):
 def test_an_adapters_answers_are_taken_only_for_the_same_files(server):
     write(line("a"))
     server.adapters = [{"name": "x", "digest": "1"}, {"name": "y", "digest": "1"}]
-    before = run(model="x")
-    server.adapters[1]["digest"] = "2"
-    assert run(model="x") == before
+    server.status = lambda body: server.adapters[1].update(digest="2") or 200
+    assert run(model="x") == run(model="x")
     server.adapters[0]["digest"] = "2"
     for model in (None, "x", "y"):
         with pytest.raises(VlmeshError, match="another model"):

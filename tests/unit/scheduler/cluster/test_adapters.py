@@ -1,6 +1,8 @@
 """Which stages get places when they differ in their adapters, and what the mesh then says of those."""
 
 import asyncio
+import itertools
+import random
 
 import pytest
 
@@ -8,7 +10,7 @@ from support.played_stages import leading
 from vlmesh.common.rpc.versions import ADAPTERS, LABELS, MIRROR
 from vlmesh.models import llama
 from vlmesh.models.family import Model
-from vlmesh.scheduler.cluster.adapters import AdapterUnavailableError, digest_to_apply
+from vlmesh.scheduler.cluster.adapters import AdapterUnavailableError, common_offer, digest_to_apply
 from vlmesh.v1 import membership_pb2 as pb
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 4, "vocab_size": 100}
@@ -117,6 +119,31 @@ def test_a_new_leader_keeps_the_adapters_of_the_stages_that_had_places():
         assert stages.serving() == ["a", "b"]
 
     play(script, fresh=False)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_whoever_comes_and_goes_the_plan_comes_to_rest_with_no_adapter_left_to_gain(seed):
+    async def finish_hand_overs(coordinator, stages):
+        for _ in range(4):
+            while stages.preloads:
+                name, index = stages.preloads.pop()
+                stages.report(name, preloaded=coordinator.pipeline.plan.assignment(index).layers)
+            await stages.settle()
+        assert not stages.preloads
+
+    async def script(coordinator, stages):
+        rng = random.Random(seed)
+        for number in range(20):
+            if len(stages.peers) > 2 and rng.random() < 0.45:
+                await stages.lose(rng.choice(sorted(stages.peers)))
+            else:
+                adapters = {name: rng.choice("1112") for name in "xy" if rng.random() < 0.7}
+                await stages.join(str(number), features=[ADAPTERS], adapters=adapters)
+            await finish_hand_overs(coordinator, stages)
+            pairs = itertools.combinations([peer.status.stage for peer in stages.peers.values()], 2)
+            assert not any(common_offer(pair) > coordinator.pipeline.plan.adapters for pair in pairs)
+
+    play(script)
 
 
 def test_a_stage_that_would_ignore_the_name_is_not_trusted_with_it():
