@@ -78,17 +78,17 @@ def transformers(model: str, env: dict[str, str]) -> contextlib.AbstractContextM
     return _worker([sys.executable, _WORKERS / "with_transformers.py", model], env)
 
 
-def llama_cpp_library(checkpoint: Path) -> contextlib.AbstractContextManager[Callable[..., float]]:
-    """At q8_0, in the process that asks it for steps."""
+def llama_cpp_library(checkpoint: Path, kind: str) -> contextlib.AbstractContextManager[Callable[..., float]]:
+    """With weights of this GGUF type, in the process that asks it for steps."""
 
     def make(folder: Path) -> None:
         folder.mkdir()
         writer = Environment("gguf", "gguf==0.19.0", *ours("ml-dtypes", "numpy", "safetensors"))
-        writer.run(_WORKERS / "write_gguf.py", checkpoint, folder / "q8_0.gguf")
+        writer.run(_WORKERS / "write_gguf.py", checkpoint, folder / "model.gguf", kind)
 
-    folder = made_once(f"{checkpoint.name}-gguf", (checkpoint / "config.json").read_text(), make)
+    folder = made_once(f"{checkpoint.name}-{kind}", (checkpoint / "config.json").read_text(), make)
     python = Environment("llama-cpp", _LLAMA_CPP).python
-    return _worker([python, _WORKERS / "with_llama_cpp.py", folder / "q8_0.gguf"], {})
+    return _worker([python, _WORKERS / "with_llama_cpp.py", folder / "model.gguf"], {})
 
 
 @contextlib.contextmanager

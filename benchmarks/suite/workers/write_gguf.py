@@ -1,6 +1,7 @@
-"""Writes a Llama checkpoint as a GGUF file at q8_0, without its tokenizer.
+"""Writes a Llama checkpoint as a GGUF file of one type, such as q8_0, without its tokenizer.
 
-The rows of q and k are not reordered for llama.cpp's rope, so the file is good for timing only.
+The rows of q and k are not reordered for llama.cpp's rope, so the file is good for timing only. At q4_0 the head is
+q4_0 too, which is smaller than the q6_K that llama-quantize would give it.
 """
 
 import json
@@ -12,7 +13,7 @@ import ml_dtypes  # noqa: F401 (it teaches numpy bfloat16)
 import numpy as np
 from safetensors.numpy import load_file
 
-folder, target = map(Path, sys.argv[1:])
+folder, target, kind = Path(sys.argv[1]), Path(sys.argv[2]), gguf.GGMLQuantizationType[sys.argv[3].upper()]
 config = json.loads((folder / "config.json").read_text())
 writer = gguf.GGUFWriter(target, "llama")
 writer.add_block_count(config["num_hidden_layers"])
@@ -25,17 +26,14 @@ writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
 writer.add_rope_freq_base(config["rope_theta"])
 writer.add_vocab_size(config["vocab_size"])
 writer.add_tokenizer_model("none")
-names, q8_0 = (
-    gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"]),
-    gguf.GGMLQuantizationType.Q8_0,
-)
+names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
 for shard in sorted(folder.glob("*.safetensors")):
     for name, stored in load_file(shard).items():
         theirs, values = names.get_name(name, try_suffixes=[".weight"]), stored.astype(np.float32)
         if values.ndim == 1:
             writer.add_tensor(theirs, values)
         else:
-            writer.add_tensor(theirs, gguf.quantize(values, q8_0), raw_dtype=q8_0)
+            writer.add_tensor(theirs, gguf.quantize(values, kind), raw_dtype=kind)
 writer.write_header_to_file()
 writer.write_kv_data_to_file()
 writer.write_tensors_to_file()
