@@ -20,6 +20,7 @@ PARTS = {
     "vision": vision.run,
     "growth": growth.run,
     "2b-int8": speed.at_int8,
+    "2b-int4": speed.at_four_bits,
     "2b-defaults": speed.with_no_flags,
     "2b-long-prompt": scheduling.long_prompt,
     "2b-pinned": scheduling.pinned_stages,

@@ -1,7 +1,7 @@
 """Peak memory of each stage, loading included, beside its weights and beside what `vlmesh plan` predicts.
 
 It serves random weights of InternVL2-2B's real shape at bfloat16 on four stages, and asks about one picture.
-It needs 5 GB in TMPDIR. Then it serves the 2B decoder on two stages with no other flags.
+It needs 5 GB in TMPDIR. Then it serves the 2B decoder on two stages with no other flags, also as AWQ.
 """
 
 import json
@@ -13,7 +13,7 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 
 from suite.report import Section, new_parser, publish
-from suite.two_billion.checkpoint import two_billion
+from suite.two_billion.checkpoint import two_billion, two_billion_as
 from support.internvl import real_config, write_random
 from support.mesh import serve, vlmesh
 from support.pictures import noise, user
@@ -41,7 +41,7 @@ def measure(folder: Path, flags: str) -> Section:
     return section
 
 
-def measure_defaults(section: Section, folder: Path, num_tokens: int = 1024) -> None:
+def measure_defaults(folder: Path, num_tokens: int = 1024) -> list[str]:
     """Both figures leave out the KV pool: the plan all of it, and the peak what the prompt wrote."""
     flags = "--pipeline-parallel-size 2 --device cpu"
     planned = json.loads(vlmesh("plan", folder, *flags.split(), "--json").stdout)["stages"]
@@ -51,9 +51,7 @@ def measure_defaults(section: Section, folder: Path, num_tokens: int = 1024) -> 
     peak -= sum(num_tokens * stage["kv_cache_bytes"] // stage["kv_cache_tokens"] for stage in planned)
     plan = sum(stage["peak_bytes"] - stage["kv_cache_bytes"] for stage in planned)
     stored = sum(path.stat().st_size for path in folder.glob("*.safetensors"))
-    section.table("Two stages, no flags", "Checkpoint, MB", "Peak, MB", "Peak / checkpoint", "Planned / peak").append(
-        ["2B", f"{stored / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{peak / stored:.2f}", f"{plan / peak:.2f}"]
-    )
+    return [f"{stored / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{peak / stored:.2f}", f"{plan / peak:.2f}"]
 
 
 def main() -> None:
@@ -66,7 +64,10 @@ def main() -> None:
         if not (folder / "config.json").exists():
             write_random(folder, real_config("2B"), "bfloat16")
         section = measure(folder, f"{FLAGS} {arguments.flags}")
-    measure_defaults(section, two_billion())
+    section.table("Two stages, no flags", "Checkpoint, MB", "Peak, MB", "Peak / checkpoint", "Planned / peak").extend(
+        [name, *measure_defaults(folder)]
+        for name, folder in {"2B": two_billion(), "2B as AWQ": two_billion_as("awq")}.items()
+    )
     publish("memory", section, arguments.dry_run or bool(arguments.flags))
 
 

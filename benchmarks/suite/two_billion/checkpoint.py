@@ -4,6 +4,7 @@ import math
 from pathlib import Path
 
 from support.environments import made_once
+from support.quantised import quantised_copy
 
 from ..random_checkpoints import write_random
 
@@ -45,3 +46,9 @@ STEP_WEIGHTS = LAYER_WEIGHTS + VOCABULARY * HIDDEN
 def two_billion() -> Path:
     """The folder, which is made on first use."""
     return made_once("2b", CONFIG, lambda folder: write_random(folder, CONFIG, _MATRICES))
+
+
+def two_billion_as(kind: str) -> Path:
+    """In one of `support.quantised.FORMATS`. As in published files, the embedding and the head keep their 16 bits."""
+    source = two_billion()
+    return made_once(f"2b-{kind}", CONFIG, lambda folder: quantised_copy(source, folder, kind))

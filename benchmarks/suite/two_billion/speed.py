@@ -3,6 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
+from pathlib import Path
 
 from support.installs import Install, checkout, released
 from support.mesh import serve
@@ -12,7 +13,7 @@ from .. import contestants
 from ..figures import Figure, in_turns
 from ..load import OUTPUT_TOKENS, PROMPT_TOKENS, new_prompt, tokenizer
 from ..report import Section
-from .checkpoint import LAYER_WEIGHTS, STEP_WEIGHTS, two_billion
+from .checkpoint import LAYER_WEIGHTS, STEP_WEIGHTS, two_billion, two_billion_as
 from .limits import Limits
 
 SHORT, DECODED, LONG, CLIENTS = 8, 48, 512, 8
@@ -24,10 +25,13 @@ _FLAGS = "--pipeline-parallel-size 2 --num-speculative-tokens 0 --kv-cache-memor
 
 Contestant = dict[str, Callable[[], float]]
 """Tokens per second, by workload."""
+Entries = dict[str, contextlib.AbstractContextManager[Contestant]]
 
 
 @contextlib.contextmanager
-def _mesh(install: Install, flags: str = "", env: dict[str, str] | None = None) -> Iterator[Contestant]:
+def _mesh(
+    install: Install, flags: str = "", env: dict[str, str] | None = None, model: Path | None = None
+) -> Iterator[Contestant]:
     def body(num_prompt: int, num_output: int) -> dict[str, object]:
         return {"prompt": new_prompt(num_prompt), "max_tokens": num_output, "return_token_ids": True}
 
@@ -36,7 +40,7 @@ def _mesh(install: Install, flags: str = "", env: dict[str, str] | None = None) 
         return (trace.num_tokens - 1) / (trace.arrivals[-1] - trace.arrivals[0])
 
     flags, env = f"{_FLAGS} {flags} --log-level warning", install.environment() | (env or {})
-    with serve(two_billion(), flags, env, program=install.command) as api:
+    with serve(model or two_billion(), flags, env, program=install.command) as api:
         server = contestants.client_of(api)
         server.one(body(PROMPT_TOKENS, 4))
         yield {
@@ -47,12 +51,12 @@ def _mesh(install: Install, flags: str = "", env: dict[str, str] | None = None) 
 
 
 @contextlib.contextmanager
-def _llama_cpp() -> Iterator[Contestant]:
+def _llama_cpp(kind: str) -> Iterator[Contestant]:
     def seconds(count: int, num_prompt: int, num_output: int, after_first: bool = False) -> float:
         prompts = [tokenizer().encode(new_prompt(num_prompt)).ids for _ in range(count)]
         return ask(prompts=prompts, max_tokens=num_output, after_first=after_first)
 
-    with contestants.llama_cpp_library(two_billion()) as ask:
+    with contestants.llama_cpp_library(two_billion(), kind) as ask:
         seconds(1, SHORT, 4)
         yield {
             DECODING: lambda: (DECODED - 1) / seconds(1, SHORT, DECODED, after_first=True),
@@ -74,20 +78,20 @@ def _limit(bits: int) -> contextlib.AbstractContextManager[Contestant]:
     )
 
 
-def _compare(
-    section: Section,
-    title: str,
-    rounds: int,
-    workloads: list[str],
-    entries: dict[str, contextlib.AbstractContextManager[Contestant]],
-) -> dict[tuple[str, str], Figure]:
+def _measure(rounds: int, workloads: list[str], entries: Entries) -> dict[tuple[str, str], Figure]:
     with contextlib.ExitStack() as stack:
         rates = {name: stack.enter_context(entry) for name, entry in entries.items()}
         figures = {}
         for workload in workloads:  # decoding is brief, and the memory's speed drifts within seconds
             turns = {(name, workload): rates[name][workload] for name in rates}
             figures |= in_turns(rounds if workload == DECODING else -(-rounds // 3), turns, warm_up=False)
-    others = [name for name in entries if name != OURS]
+    return figures
+
+
+def _compare(
+    section: Section, title: str, rounds: int, workloads: list[str], entries: Entries
+) -> dict[tuple[str, str], Figure]:
+    figures, others = _measure(rounds, workloads, entries), [name for name in entries if name != OURS]
     table = section.table(f"{title}, tokens/s", *workloads)
     table += [[name, *(f"{figures[name, w]:.1f}" for w in workloads)] for name in [OURS, *others]]
     for name in others:
@@ -108,8 +112,25 @@ def _add_limits(section: Section, figures: dict[tuple[str, str], Figure], bits: 
 
 def at_int8(rounds: int) -> Section:
     section, mesh = Section(), functools.partial(_mesh, flags="--quantization int8")
-    entries = {LIMIT: _limit(8), OURS: mesh(checkout()), LLAMA_CPP: _llama_cpp(), RELEASED: mesh(released())}
+    entries = {LIMIT: _limit(8), OURS: mesh(checkout()), LLAMA_CPP: _llama_cpp("q8_0"), RELEASED: mesh(released())}
     _add_limits(section, _compare(section, "At int8", rounds, [DECODING, PROMPT, MANY], entries), 8)
+    return section
+
+
+def at_four_bits(rounds: int) -> Section:
+    section, peer, workloads = Section(), "llama.cpp, q4_0", [DECODING, PROMPT, MANY]
+    ours = {
+        "An AWQ checkpoint": _mesh(checkout(), model=two_billion_as("awq")),
+        "A GPTQ checkpoint with act-order": _mesh(checkout(), model=two_billion_as("gptq-act-order")),
+        "`--quantization int4`": _mesh(checkout(), "--quantization int4"),
+    }
+    figures = _measure(rounds, workloads, ours | {peer: _llama_cpp("q4_0")})
+    section.table("At 4 bits, tokens/s", *workloads).extend(
+        [name, *(f"{figures[name, w]:.1f}" for w in workloads)] for name in [*ours, peer]
+    )
+    section.table("Over llama.cpp's q4_0", *workloads).extend(
+        [name, *(f"{figures[name, w] / figures[peer, w]:.2f}" for w in workloads)] for name in ours
+    )
     return section
 
 
