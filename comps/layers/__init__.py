@@ -14,5 +14,6 @@ Feature = Literal[
     "further norms, gates and scales",
     "experts",
     "recurrent layers",
+    "adapters",
 ]
 """What a layer may need of a back end. Flags are checked by it, so it is here, where no model's code is loaded."""

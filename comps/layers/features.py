@@ -10,9 +10,10 @@ _SEES: dict[str, Feature] = {"past": "causal attention", "tile": "tile attention
 _FURTHER: Feature = "further norms, gates and scales"
 
 
-def features_of(spec: DecoderSpec) -> frozenset[Feature]:
+def features_of(spec: DecoderSpec, has_adapters: bool = False) -> frozenset[Feature]:
     """Of all layers, since a stage may be given any of them."""
-    own = _those({_FURTHER: spec.logit_scale != 1 or spec.logit_cap or spec.num_image_residuals})
+    is_further = spec.logit_scale != 1 or spec.logit_cap or spec.num_image_residuals
+    own = _those({_FURTHER: is_further, "adapters": has_adapters})
     return own.union(*map(layer_features, set(spec.layers)))
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..common.errors import BadInputError
 from ..common.rpc.tensors import Array
+from ..models.adapters.served import OWN
 from ..planning.pools import Pools
 from ..v1 import stage_pb2 as pb
 from .backends.base import BackendConfig, Batch, View
@@ -19,6 +20,7 @@ class BatchMaker:
     def __init__(self, config: BackendConfig) -> None:
         self._config, self._spec, self._size = config, config.spec, config.block_size
         self._rope = Rope(config.spec)
+        self._adapters = {OWN: -1} | {name: number for number, name in enumerate(config.adapters)}
 
     def __call__(self, step: pb.Step, pools: Pools) -> Batch:
         """A wrong block id would write outside the pool."""
@@ -51,8 +53,18 @@ class BatchMaker:
             block_starts=np.array([0, *itertools.accumulate(lengths)], np.int32),
             logit_rows=np.array(logits, np.int32),
             state_rows=np.array(states, np.int32),
+            adapters=self._row_adapters(chunks),
             **more,
         )
+
+    def _row_adapters(self, chunks: Sequence[pb.Chunk]) -> Array:
+        try:
+            numbers = [self._adapters[chunk.adapter] for chunk in chunks]
+        except KeyError as error:
+            raise BadInputError(f"this stage has no adapter {error}") from None
+        if max(numbers) < 0:
+            return np.empty(0, np.int32)
+        return np.repeat(np.array(numbers, np.int32), [chunk.num_tokens for chunk in chunks])
 
 
 def views_of(step: pb.Step) -> tuple[View, ...]:
@@ -64,8 +76,8 @@ def views_of(step: pb.Step) -> tuple[View, ...]:
 
 def trial_chunk(config: BackendConfig, num_tokens: int) -> pb.Chunk:
     """The start of a sequence whose results nobody wants. It overwrites the first block of each pool."""
-    blocks = [0] * -(-num_tokens // config.block_size)
-    return pb.Chunk(num_tokens=num_tokens, block_ids=blocks, window_block_ids=blocks, sampling={})
+    blocks, adapter = [0] * -(-num_tokens // config.block_size), next(iter(config.adapters), OWN)
+    return pb.Chunk(num_tokens=num_tokens, block_ids=blocks, window_block_ids=blocks, sampling={}, adapter=adapter)
 
 
 def _positions(step: pb.Step) -> Array:

@@ -45,7 +45,8 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
     if settings.quantization and not settings.rounding:
         _check_format(settings.quantization, model.quant_method)
     wanted = Wanted(dtype, settings.rounding, gpus, stored, settings.kv_cache_dtype, bool(model.schemes))
-    backend, note = choose_backend(settings.backend, wanted, num_ranks, features_of(model.decoder))
+    used = features_of(model.decoder, has_adapters=bool(model.adapter_parameters))
+    backend, note = choose_backend(settings.backend, wanted, num_ranks, used)
     if dtype != settings.dtype:
         note = "; ".join(filter(None, [note, "it computes in float32, since the GPU has no bfloat16"]))
     precision = backend.precision(wanted)
@@ -67,6 +68,7 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
         extra_bytes_per_kv_head=max(map(precision.extra_kv_bytes, head_dims), default=0),
         bytes_per_embedding_value=4 if EMBEDDING in model.schemes else WIDTHS[wanted.stored],
         embedding_on_disk=spills_table and not gpus and host.has_temporary_disk(),
+        adapter_bytes=[count * WIDTHS[precision.arithmetic] for count in model.adapter_parameters],
         offload_bytes=int(settings.cpu_offload_gb * 2**30) if gpus else 0,
         kv_cache_bytes=-(-(settings.kv_cache_memory or 0) // num_ranks),
     )

@@ -12,6 +12,7 @@ from ..common import host
 from ..common.devices import pin_exact_sizes, select_gpus
 from ..common.errors import VlmeshError, one_line
 from ..common.rpc import versions
+from ..models.adapters.served import OWN, open_adapters
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
 from ..models.files.checksums import FileVersions
@@ -40,6 +41,7 @@ FEATURES = (
     versions.CARRIED_ROWS,
     versions.LABELS,
     versions.MIRROR,
+    versions.ADAPTERS,
 )
 
 
@@ -78,10 +80,10 @@ class Loader:
         check_tensor_parallel_size(model.decoder, num_ranks)
         self.settings = settings
         self._checkpoint = checkpoint
-        self.model = model
+        self._adapters, self.model = open_adapters(settings.lora_modules, checkpoint, model)
         self.grammars = Grammars(checkpoint, model)
         gpus = () if settings.needs_cpu(settings.backend) else select_gpus(settings, num_ranks)
-        self.setup = set_up(settings, gpus, model)
+        self.setup = set_up(settings, gpus, self.model)
         if self.setup.note:
             log.warning("this stage uses %s: %s", self.setup.backend, self.setup.note)
         self._num_threads = settings.threads or host.default_threads()
@@ -115,6 +117,7 @@ class Loader:
             step_version=versions.VERSION,
             features=FEATURES,
             arithmetic=f"DTYPE_{self.setup.precision.arithmetic.upper()}",
+            adapters={name: adapter.digest for name, adapter in self._adapters.items() if name != OWN},
         )
 
     def failure(self, silence_s: float) -> str:
@@ -167,9 +170,10 @@ class Loader:
                 importlib.import_module("torch").cuda.empty_cache()
 
     def _load(self, assignment: pb.Assignment, is_standby: bool) -> _Loaded:
+        footprint = self.footprint(assignment)
         try:
-            loaded = self._with_weights(assignment, is_standby)
-            self._size_pools(loaded, assignment)
+            loaded = self._with_weights(assignment, footprint, is_standby)
+            self._size_pools(loaded, assignment, footprint)
         except RuntimeError as error:
             if type(error).__name__ != "OutOfMemoryError":  # torch's, which this module must not import
                 raise
@@ -179,7 +183,7 @@ class Loader:
         self.checksums = loaded.checksums
         return loaded
 
-    def _with_weights(self, assignment: pb.Assignment, is_standby: bool) -> _Loaded:
+    def _with_weights(self, assignment: pb.Assignment, footprint: Footprint, is_standby: bool) -> _Loaded:
         setup, layers = self.setup, layers_of(assignment)
         config = BackendConfig(
             self.model.decoder.for_context(assignment.max_model_len),
@@ -188,10 +192,11 @@ class Loader:
             setup.precision,
             self._num_threads,
             setup.devices,
-            self.footprint(assignment).num_offloaded_layers,
+            footprint.num_offloaded_layers,
             self._checkpoint.name,
             self._checkpoint.revision,
             self.settings.enforce_eager,
+            self._adapters,
         )
         if layers not in self._loaded or self._loaded[layers].runner.config != config or self._loaded[layers].damage():
             self.keep_only(self._loaded.keys() - {layers})
@@ -209,8 +214,8 @@ class Loader:
         checksums = placement.checksums if placement else self._take_checksums(weights, config.layers, threads)
         return _Loaded(runner, source, {} if self._checkpoint.on_hub else checksums | self.grammars.checksums)
 
-    def _size_pools(self, loaded: _Loaded, assignment: pb.Assignment) -> None:
-        capacity, workload, footprint = self.setup.capacity, assignment.workload, self.footprint(assignment)
+    def _size_pools(self, loaded: _Loaded, assignment: pb.Assignment, footprint: Footprint) -> None:
+        capacity, workload = self.setup.capacity, assignment.workload
         runner, unit_bytes = loaded.runner, loaded.runner.backend.unit_bytes
         if loaded.peak is None or loaded.peak[0] != workload:
             loaded.peak = (workload, None if capacity.kv_cache_bytes else measure_peak(runner, workload))
@@ -233,6 +238,6 @@ class Loader:
         if self._checkpoint.on_hub:
             return {}
         if layers not in self._checked or not self._checked[layers][0].are_current():
-            versions = FileVersions(self._checkpoint.folder / shard for shard in self._checkpoint.shards())
-            self._checked[layers] = versions, weights.checksums(num_threads)
+            files = FileVersions(self._checkpoint.folder / shard for shard in self._checkpoint.shards())
+            self._checked[layers] = files, weights.checksums(num_threads)
         return self._checked[layers][1]

@@ -61,6 +61,7 @@ class LookAhead:
                 return None  # a prompt that goes on, or a stream that will guess again
             length = chunk.num_past + chunk.num_tokens
             added = forecast.step.chunks.add(num_past=length, num_tokens=1, block_ids=chunk.block_ids, sampling={})
+            added.adapter = chunk.adapter
             if length % runner.config.block_size == 0:
                 if (spare := next(spares, None)) is None:
                     return None
@@ -79,14 +80,14 @@ class LookAhead:
         self._started = forecast
 
     def _match(self, forecast: pb.Step, step: pb.Step) -> list[int] | None:
-        """The forecast's row for each chunk. Logits follow from the blocks, the token and its place alone."""
+        """The forecast's row for each chunk. Logits follow from the blocks, the adapter, the token and its place."""
         if step.images or step.heights or not len(step.chunks) == len(step.token_ids) == len(step.positions) > 0:
             return None
         size = self._runner.config.block_size
 
-        def keys(of: pb.Step) -> list[tuple[int, ...]]:
+        def keys(of: pb.Step) -> list[tuple[int | str, ...]]:
             rows = zip(of.chunks, of.token_ids, of.positions, strict=True)
-            return [(token, place, c.num_past, *c.block_ids[: -(-c.num_past // size)]) for c, token, place in rows]
+            return [(*token, c.adapter, c.num_past, *c.block_ids[: -(-c.num_past // size)]) for c, *token in rows]
 
         known = {key: row for row, key in enumerate(keys(forecast))}
         rows = [known.get(key, -1) for key in keys(step)]

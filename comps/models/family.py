@@ -179,6 +179,9 @@ class Model:
     unused_parameters: NonNegativeInt = 0
     """Those of them that transformers builds, and so counts in the model's size."""
 
+    adapter_parameters: tuple[NonNegativeInt, ...] = ()
+    """Of all the adapters that are served, if any: for each layer, and then for the head. A family leaves it alone."""
+
     @property
     def is_tied(self) -> bool:
         """Whether one stored tensor may serve as both the embedding and the head."""

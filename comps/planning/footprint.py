@@ -102,12 +102,13 @@ class Sizer:
         offloaded = min(capacity.offload_bytes // layer, len(layers))
         offloaded = offloaded if offloaded > OFFLOAD_SLOTS else 0  # fewer would save nothing
         resident = all_layers - max(offloaded - OFFLOAD_SLOTS, 0) * layer + head
+        adapters = sum(capacity.adapter_bytes[layers.start : layers.stop + (layers.stop == spec.num_layers)])
         return Footprint(
             capacity,
             len(layers),
             offloaded,
-            weight_bytes=self._ranks * (all_layers + head) + tables,
-            fixed_bytes=capacity.runtime_bytes + resident + held_tables + self._working_bytes(layers, own),
+            weight_bytes=self._ranks * (all_layers + head + adapters) + tables,
+            fixed_bytes=capacity.runtime_bytes + resident + adapters + held_tables + self._working_bytes(layers, own),
             unit_bytes=Pools(*(self._unit_bytes(own, pool) for pool in Pools._fields)),
             rule=self._rule,
         )

@@ -115,7 +115,7 @@ class LayerRange(_message.Message):
     def __init__(self, first: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Capacity(_message.Message):
-    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value", "extra_bytes_per_kv_head", "embedding_on_disk", "layer_bytes_per_weight", "head_bytes_per_weight")
+    __slots__ = ("num_ranks", "on_gpu", "memory_bytes", "runtime_bytes", "bytes_per_weight", "bytes_per_activation", "bytes_per_kv_value", "offload_bytes", "kv_cache_bytes", "bytes_per_embedding_value", "extra_bytes_per_kv_head", "embedding_on_disk", "layer_bytes_per_weight", "head_bytes_per_weight", "adapter_bytes")
     NUM_RANKS_FIELD_NUMBER: _ClassVar[int]
     ON_GPU_FIELD_NUMBER: _ClassVar[int]
     MEMORY_BYTES_FIELD_NUMBER: _ClassVar[int]
@@ -130,6 +130,7 @@ class Capacity(_message.Message):
     EMBEDDING_ON_DISK_FIELD_NUMBER: _ClassVar[int]
     LAYER_BYTES_PER_WEIGHT_FIELD_NUMBER: _ClassVar[int]
     HEAD_BYTES_PER_WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_BYTES_FIELD_NUMBER: _ClassVar[int]
     num_ranks: int
     on_gpu: bool
     memory_bytes: int
@@ -144,7 +145,8 @@ class Capacity(_message.Message):
     embedding_on_disk: bool
     layer_bytes_per_weight: _containers.RepeatedScalarFieldContainer[float]
     head_bytes_per_weight: float
-    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ..., extra_bytes_per_kv_head: _Optional[int] = ..., embedding_on_disk: _Optional[bool] = ..., layer_bytes_per_weight: _Optional[_Iterable[float]] = ..., head_bytes_per_weight: _Optional[float] = ...) -> None: ...
+    adapter_bytes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, num_ranks: _Optional[int] = ..., on_gpu: _Optional[bool] = ..., memory_bytes: _Optional[int] = ..., runtime_bytes: _Optional[int] = ..., bytes_per_weight: _Optional[float] = ..., bytes_per_activation: _Optional[int] = ..., bytes_per_kv_value: _Optional[int] = ..., offload_bytes: _Optional[int] = ..., kv_cache_bytes: _Optional[int] = ..., bytes_per_embedding_value: _Optional[int] = ..., extra_bytes_per_kv_head: _Optional[int] = ..., embedding_on_disk: _Optional[bool] = ..., layer_bytes_per_weight: _Optional[_Iterable[float]] = ..., head_bytes_per_weight: _Optional[float] = ..., adapter_bytes: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Workload(_message.Message):
     __slots__ = ("max_step_tokens", "max_num_seqs", "context", "max_cross_rows", "max_run_rows")

@@ -10,6 +10,7 @@ from ..llm_stage.backends.torch.decoder import Decoder
 from ..llm_stage.precision import Wanted
 from ..llm_stage.runner import Runner
 from ..llm_stage.weights import StageWeights
+from ..models.adapters.served import open_adapters
 from ..models.checkpoint import Checkpoint
 from ..models.family import Model
 from ..models.spec import DecoderSpec
@@ -57,7 +58,8 @@ class Segment:
         self, checkpoint: Checkpoint, model: Model, layers: range, step: Step, backend: str, num_threads: int
     ) -> None:
         spec, precision = model.decoder.for_context(len(step.token_ids)), BACKENDS[backend].precision(Wanted("float32"))
-        config = BackendConfig(spec, layers, BLOCK_SIZE, precision, num_threads)
+        adapters, _ = open_adapters({}, checkpoint, model)
+        config = BackendConfig(spec, layers, BLOCK_SIZE, precision, num_threads, adapters=adapters)
         self._step, self._runner = step, Runner(backend, config, StageWeights(checkpoint, model, layers))
         num_blocks = len(step.chunks[0].block_ids)
         self._runner.allocate(Pools(num_blocks, num_blocks, 1))

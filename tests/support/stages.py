@@ -10,6 +10,7 @@ from vlmesh.llm_stage.precision import Wanted
 from vlmesh.llm_stage.runner import Runner
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
+from vlmesh.models.adapters.served import open_adapters
 from vlmesh.planning.layer_split import ranges_of
 from vlmesh.planning.pools import Pools
 from vlmesh.v1.stage_pb2 import Step
@@ -29,9 +30,11 @@ class Stages:
         num_blocks=256,
         kv_cache="auto",
         may_fall_back=False,
+        lora_modules=(),
         **options,
     ):
         checkpoint, model = open_model(str(folder))
+        options["adapters"], _ = open_adapters(dict(lora_modules), checkpoint, model)
         self.runners, self.spec = [], model.decoder
         for backend, layers in zip(backends, ranges_of(counts), strict=True):
             on_gpu = "cuda" in options.get("devices", [""])[0]
@@ -48,10 +51,11 @@ class Stages:
         for runner in self.runners:
             runner.backend.close()
 
-    def logits(self, sequences, chunk_size, image=None):
+    def logits(self, sequences, chunk_size, image=None, adapters=None):
         """Runs the sequences together on scattered blocks. Gives, for each, the logits after every chunk.
 
-        `image` is the first sequence's image: its embeddings, and the position of each of their rows.
+        `image` is the first sequence's image: its embeddings, and the position of each of their rows. `adapters` has
+        the name of each sequence's.
         """
         tables = [[self._free.pop() for _ in range(0, len(tokens), BLOCK)] for tokens in sequences]
         results = [{} for _ in sequences]
@@ -62,6 +66,7 @@ class Stages:
                 if start < end:
                     blocks = table[: -(-end // BLOCK)]
                     chunk = step.chunks.add(num_past=start, num_tokens=end - start, block_ids=blocks, sampling={})
+                    chunk.adapter = adapters[number] if adapters else ""
                     chunk.state_in = chunk.state_out = number
                     if window := self.spec.sliding_window:
                         chunk.window_block_ids.extend(b ^ 1 for b in blocks[max(start + 1 - window, 0) // BLOCK :])

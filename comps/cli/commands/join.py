@@ -6,7 +6,7 @@ from ...common.roles import FAILURE_TIMEOUT_S
 from ...common.rpc.network import address_facing
 from ...common.telemetry.logs import configure_logging
 from ...models import open_model
-from ..local.adapters import open_adapters
+from ...models.adapters.served import open_adapters
 from ..local.launch import Launcher
 from ..local.placement import Machine, place, require_runtimes
 from ..local.supervisor import Supervisor, until_interrupted
@@ -20,7 +20,7 @@ def run(settings: JoinSettings) -> None:
     with until_interrupted():
         host = settings.host or address_facing(settings.scheduler.partition(",")[0])
         checkpoint, model = open_model(settings.model, settings.revision)
-        open_adapters(settings, checkpoint, model)
+        _, model = open_adapters(settings.lora_modules, checkpoint, model)
         stages, _ = place(settings, Machine.detect(settings), [settings.backend] * settings.stages, None, model)
         require_runtimes(stages, None)
         with Supervisor() as supervisor:

@@ -8,11 +8,11 @@ from rich.table import Table
 
 from ...common.devices import Gpu
 from ...models import open_model
+from ...models.adapters.served import open_adapters
 from ...models.family import Model
 from ...planning.layer_sizes import count_parameters
 from ...planning.planner import NoRoomError, max_pool_blocks
 from ...planning.pools import BLOCK_SIZE
-from ..local.adapters import open_adapters
 from ..local.layout import Layout, Planner
 from ..local.placement import Machine
 from ..settings import PlanSettings
@@ -24,7 +24,7 @@ _ROOMY = 1 << 50
 
 def run(settings: PlanSettings) -> None:
     checkpoint, model = open_model(settings.model, settings.revision)
-    open_adapters(settings, checkpoint, model)
+    _, model = open_adapters(settings.lora_modules, checkpoint, model)
     report = make_report(settings, model)
     if settings.json_:
         print(json.dumps(report, indent=2))

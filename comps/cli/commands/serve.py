@@ -17,6 +17,7 @@ from ...common.telemetry.logs import configure_logging
 from ...gateway.http.https import certified_host, server_context
 from ...llm_stage.capacity import check_tensor_parallel_size
 from ...models import open_model
+from ...models.adapters.served import open_adapters
 from ...models.checkpoint import Checkpoint
 from ...models.family import Model
 from ...models.files import hub
@@ -24,7 +25,6 @@ from ...models.tokenization.tokenizer_files import check_tokenizer_files
 from ..client import Json
 from ..flags import flag
 from ..local import nodes
-from ..local.adapters import open_adapters
 from ..local.launch import check_redis, start_mesh
 from ..local.layout import Planner
 from ..local.placement import (
@@ -60,7 +60,8 @@ def run(settings: ServeSettings) -> None:
     checkpoint, model = open_model(settings.model, settings.revision)
     if not settings.skip_tokenizer_init:
         check_tokenizer_files(checkpoint, model)
-    if not open_adapters(settings, checkpoint, model) and settings.enable_lora:
+    _, model = open_adapters(settings.lora_modules, checkpoint, model)
+    if settings.enable_lora and not settings.lora_modules:
         log.warning("--enable-lora: adapters cannot be added at run time, and --lora-modules names none")
     machine = Machine.detect(settings)
     stages, encoder = _placements(settings, model, machine)

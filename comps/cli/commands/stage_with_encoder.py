@@ -11,6 +11,7 @@ from ...common.settings import Settings
 from ...common.telemetry.logs import configure_logging
 from ...llm_stage.settings import StageSettings
 from ...models import open_model
+from ...models.adapters.served import open_adapters
 from ...models.family import Model
 from ...vision_encoder.layouts import with_kwargs
 from ...vision_encoder.settings import EncoderSettings
@@ -42,7 +43,7 @@ def _only(kind: type[Settings], values: dict[str, Any]) -> dict[str, Any]:
 def run(settings: PairSettings) -> None:
     configure_logging("stage-with-encoder", settings.log_level, settings.log_format)
     with until_interrupted():
-        _, model = open_model(settings.model, settings.revision)
+        _, model = open_adapters(settings.lora_modules, *open_model(settings.model, settings.revision))
         if model.vision is None:
             raise VlmeshError(f"{settings.model} is a text model, so it needs no encoder; run llm-stage")
         with Supervisor() as supervisor:

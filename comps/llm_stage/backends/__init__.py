@@ -20,6 +20,6 @@ def import_backend(name: str, num_ranks: int) -> Factory:
 
 
 def load_backend(name: str, config: BackendConfig, weights: StageWeights) -> Backend:
-    if lacking := features_of(config.spec) - BACKENDS[name].features:
+    if lacking := features_of(config.spec, bool(config.adapters)) - BACKENDS[name].features:
         raise VlmeshError(f"the {name} back end has no {min(lacking)}; use --backend torch")
     return import_backend(name, len(config.devices))(config, weights)

@@ -1,13 +1,14 @@
 """What a stage asks of a back end."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from ...common.rpc.tensors import Array
+from ...models.adapters import Adapter
 from ...models.spec import DecoderSpec
 from ...planning.pools import Pools
 from ..precision import Precision
@@ -32,6 +33,9 @@ class BackendConfig:
     revision: str | None = None
     enforce_eager: bool = False
     """Capture no CUDA graphs."""
+
+    adapters: Mapping[str, Adapter] = field(default_factory=dict, hash=False)
+    """By the names that chunks give, of which the empty one is the model's own. Their order numbers them."""
 
     placement: Placement | None = field(default=None, compare=False)
     """With a weight cache, what fills the native back end's matrices."""
@@ -92,6 +96,9 @@ class Batch:
     states_out: Array = field(default_factory=_no_ints)
     num_lasting: Array = field(default_factory=_no_ints)
     """The slot that takes each chunk's state, and after how many of its rows. The others are guesses."""
+
+    adapters: Array = field(default_factory=_no_ints)
+    """If any row has an adapter: for each row its number, or -1."""
 
     side: Array | None = None
     """[rows, `Stack.side_size`] float32, if that is not 0."""

@@ -44,6 +44,7 @@ class StageWeights:
     def __init__(self, checkpoint: Checkpoint, model: Model, layers: range, rank: int = 0, num_ranks: int = 1) -> None:
         self._files = files = IrFiles(checkpoint) if checkpoint.is_ir else TensorFiles(checkpoint)
         self._num_ranks, share = num_ranks, Share(layers, rank, num_ranks)
+        self.origin = checkpoint, model, layers, rank, num_ranks
         self._slices: dict[str, Slice] = {}
         self._experts: dict[str, ExpertSlices] = {}
         for name, shape in model.decoder.tensors(layers):

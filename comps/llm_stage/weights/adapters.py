@@ -1,5 +1,7 @@
 """One stage's share of an adapter, or one rank's."""
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from ...models.adapters import Adapter
@@ -11,7 +13,7 @@ from ...models.tensors.adapter_files import LowRank, read_pair, read_rows
 from . import StageWeights
 from .slices import Share, Slice, _stored_rows
 
-__all__ = ["AdapterWeights", "LowRank"]
+__all__ = ["AdapterWeights", "LowRank", "adapters_beside"]
 
 _BLOCK_VALUES = 4 << 20
 
@@ -56,3 +58,8 @@ class AdapterWeights:
                 values = read_rows(self._adapter, copy, rows)
                 if not np.array_equal(values, base.read_rows(name, rows).astype(np.float32).astype(values.dtype)):
                     raise changed_copy(copy)
+
+
+def adapters_beside(weights: StageWeights, adapters: Iterable[Adapter]) -> list[AdapterWeights]:
+    """The same share of each as the weights are."""
+    return [AdapterWeights(adapter, *weights.origin) for adapter in adapters]

@@ -4,8 +4,10 @@ import random
 
 import pytest
 
+from support.adapters import random_adapter
 from support.stages import BLOCK, Stages
 from vlmesh.llm_stage.look_ahead import LookAhead
+from vlmesh.llm_stage.sampling.logits import Score
 from vlmesh.llm_stage.sampling.sampler import Sampler
 from vlmesh.planning.pools import Pools
 from vlmesh.v1.stage_pb2 import Step, StepResult
@@ -89,5 +91,23 @@ def test_only_the_very_step_that_was_forecast_gets_its_logits(tiny_text):
         {"sampling": None},
         {"scored_ids": [1]},
         {"num_pooled": 1},
+        {"adapter": "other"},
     ):
         assert not is_taken(chunk), chunk
+
+
+def test_the_forecast_keeps_each_streams_adapter(tiny_text, tmp_path):
+    (runner,) = Stages(tiny_text, ["torch"], [4], lora_modules={"a": str(random_adapter(tmp_path, tiny_text))}).runners
+    runner.num_spare_blocks, ahead = 1, LookAhead(runner)
+
+    def step_at(position):
+        chunk = {"num_past": position, "num_tokens": 1, "sampling": {}}
+        chunks = [chunk | {"block_ids": [0]}, chunk | {"block_ids": [1], "adapter": "a"}]
+        return Step(chunks=chunks, token_ids=[7, 7], positions=[position] * 2)
+
+    first, second = step_at(0), step_at(1)
+    runner.logits(first, runner.embed(first, {}))
+    ahead.start(ahead.prepare(first), StepResult(token_ids=[7, 7]))
+    scores = [Score(row, 3, 0) for row in range(2)]
+    bare, adapted = ahead.take(second).logprobs(scores)
+    assert [bare, adapted] == runner.logits(second, runner.embed(second, {})).logprobs(scores) and bare != adapted

@@ -17,6 +17,7 @@ from ....layers.native.step import Step
 from ....planning.pools import Pools
 from ...precision import Precision
 from ...weights import StageWeights
+from ...weights.adapters import adapters_beside
 from ..base import BackendConfig, Batch, HostBackend, Stretch
 from .pages import Pages
 
@@ -43,7 +44,10 @@ class NativeBackend(HostBackend):
         fill = placement.fill if placement else Matrices.fill
         self._config, self._kernels = config, Kernels(config.num_threads)
         self._kv_bits: Literal[8, 16] = 8 if precision.kv_cache == "int8" else 16
-        record = partial(Program, self._kernels, weights, spec.hidden_size, storage=storage, fill=fill)
+        adapters = adapters_beside(weights, config.adapters.values())
+        record = partial(
+            Program, self._kernels, weights, spec.hidden_size, storage=storage, fill=fill, adapters=adapters
+        )
         self._layers = record(stack, kv_bits=self._kv_bits)
         self._head = (record(head.logits), record(head.states)) if config.has_head else None
         self._states: Array = np.empty((0, spec.hidden_size), np.float32)
@@ -75,7 +79,8 @@ class NativeBackend(HostBackend):
                 return rows
             logits, states = self._head
             self._states = states(rows[batch.state_rows]).copy() if len(batch.state_rows) else self._states[:0]
-            return logits(rows.take(batch.logit_rows, axis=0))
+            adapters = batch.adapters[batch.logit_rows] if len(batch.adapters) else batch.adapters
+            return logits(rows.take(batch.logit_rows, axis=0), Step(adapters=adapters))
 
     def final_states(self) -> Array:
         return self._states

@@ -20,11 +20,13 @@ from ....models.spec import FINAL_NORM, FINAL_NORM_BIAS, HEAD
 from ....planning.pools import Pools
 from ...sampling.logits import HostLogits, Logits
 from ...weights import StageWeights
+from ...weights.adapters import adapters_beside
 from ..base import Backend, BackendConfig, Batch, Stretch
 from .collectives import gather_logits
 from .cross import ImageCache
 from .fallbacks import falling_back
 from .layers import Layers, load_layer
+from .low_ranks import load_low_ranks
 from .ops import WIDENED_VALUES, Memory, Observer, TorchOps, run_layers
 from .pools import LayerPools
 from .transfers import download, queued_work, upload
@@ -59,11 +61,16 @@ class Decoder(Backend):
         load = functools.partial(load_layer, weights, weight_dtype, rank)
         self._layers = Layers(load, stack.layers, self.device, config.num_offloaded_layers)
         self.weight_bytes = self._layers.num_bytes
+        linears = [linear for layer in stack.layers for linear in layer.linears]
         if config.has_head:
             self._head = Head.of(self._spec)
             names = [name for name in (FINAL_NORM, FINAL_NORM_BIAS, HEAD) if name in weights]
             self._top = {name: to_tensor(weights.read(name)).to(self.device, weight_dtype) for name in names}
             self.weight_bytes += sum(tensor.nbytes for tensor in self._top.values())
+            linears.append(self._head.linear)
+        adapters = adapters_beside(weights, config.adapters.values())
+        self._memory.low_ranks = load_low_ranks(adapters, weights, linears, self.device, self._memory.dtype)
+        self.weight_bytes += sum(terms.values.nbytes for terms in self._memory.low_ranks.values())
         self.unit_bytes = Pools(*(size * num_ranks for size in self._pools.unit_bytes))
         self.takes_narrow_rows = self.device.type == "cuda" and num_ranks == 1
         self.works_in_background = self.takes_narrow_rows
@@ -131,7 +138,7 @@ class Decoder(Backend):
     @torch.inference_mode()
     def run(self, batch: Batch, hidden: Tensor) -> Tensor:
         self.images.keep_only(batch.held_images)
-        if self.fused and not self.observer:
+        if self.fused and not self.observer and not len(batch.adapters):
             ops, x = self.fused.run(batch, hidden)
         else:
             ops = TorchOps(self._memory, batch, self.observer)
@@ -142,6 +149,7 @@ class Decoder(Backend):
         self._final_states = torch.empty(0, x.shape[1])
         if len(batch.state_rows):
             self._final_states = self._head.states(ops, x[upload(batch.state_rows, self.device)])
+        ops.adapters = ops.adapters.select(batch.logit_rows)
         logits = self._head.logits(ops, x[upload(batch.logit_rows, self.device)])
         return gather_logits(logits, self._config.spec.vocab_size, self._memory.num_ranks)
 

@@ -1,7 +1,8 @@
 """The layers' operations in plain torch: the reference, which runs on any device."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,6 +20,7 @@ from .attention import SdpaAttention
 from .cross import ImageCache
 from .delta import DeltaWeights, recur
 from .layers import Tensors, key_of
+from .low_ranks import LowRanks, RowAdapters
 from .transfers import upload, upload_aside
 
 WIDENED_VALUES = 1 << 20
@@ -48,18 +50,28 @@ class Memory:
     caches: dict[int, Tensor] = field(default_factory=dict)
     """By layer: its keys and values, or its states."""
 
+    low_ranks: LowRanks = field(default_factory=dict)
+
 
 class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
     """Serves one step. `enter` comes before each layer."""
 
     def __init__(self, memory: Memory, batch: Batch, observer: Observer | None = None) -> None:
         self._memory, self._batch, self._observer = memory, batch, observer
+        self.adapters = RowAdapters(batch.adapters, memory.device)
         self._masks: dict[tuple[int, bool], SdpaAttention] = {}
         self._new_images = {key: upload_aside(states, memory.device) for key, states in batch.new_images.items()}
 
     def enter(self, tensors: Tensors, number: int | None = None) -> None:
         """The head has no number."""
         self._tensors, self._number = tensors, number
+
+    @contextlib.contextmanager
+    def with_adapters(self, adapters: RowAdapters) -> Iterator[None]:
+        """For products of other rows than all of the step's."""
+        before, self.adapters = self.adapters, adapters
+        yield
+        self.adapters = before
 
     def observe(self, **parts: Tensor) -> None:
         if self._observer and self._number is not None:
@@ -83,9 +95,11 @@ class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
 
     def mlp(self, x: Tensor, mlp: Mlp, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         x, activation, parts = self.norm(x, norm) if norm else x, ACTIVATIONS[mlp.activation], []
-        for rows in x.split(_CPU_MLP_ROWS if x.is_cpu else len(x)):
-            first, *gated = self._product(rows, mlp.up).chunk(len(mlp.up.modules), dim=1)
-            parts.append(self._product(activation(first).mul_(*gated) if gated else activation(first), mlp.down))
+        count = _CPU_MLP_ROWS if x.is_cpu else len(x)
+        for rows in (slice(start, start + count) for start in range(0, len(x), count)):
+            with self.with_adapters(self.adapters.select(rows)):
+                first, *gated = self._product(x[rows], mlp.up).chunk(len(mlp.up.modules), dim=1)
+                parts.append(self._product(activation(first).mul_(*gated) if gated else activation(first), mlp.down))
         return self._finish(torch.cat(parts) if len(parts) > 1 else parts[0], mlp.down, "mlp", add_to)
 
     def attend(self, qkv: Tensor, heads: Heads) -> Tensor:
@@ -148,7 +162,10 @@ class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
 
     def remember_images(self, keys_and_values: Linear, heads: Heads) -> None:
         for image, states in self._new_images.items():
-            both = self._product(states().to(self._memory.dtype), keys_and_values)
+            rows = states().to(self._memory.dtype)
+            # An adapter may change these only if it is the only one, and every row has it.
+            with self.with_adapters(RowAdapters(np.zeros(len(rows), np.int32), rows.device)):
+                both = self._product(rows, keys_and_values)
             key, value = both.unflatten(1, (2, -1, heads.spec.head_dim)).unbind(1)
             self.observe(k=key, v=value)
             self._memory.images.add(image, heads.layer, self._norm_heads(key, heads.key_norm), value)
@@ -156,8 +173,10 @@ class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
     def where_images_are_seen(self, x: Tensor, change: Callable[[Tensor], Tensor]) -> Tensor:
         if not (views := self._batch.views):
             return x
-        rows = upload(np.concatenate([np.arange(view.rows.start, view.rows.stop) for view in views]), x.device)
-        return x.index_copy(0, rows, change(x[rows]))
+        seeing = np.concatenate([np.arange(view.rows.start, view.rows.stop) for view in views])
+        rows = upload(seeing, x.device)
+        with self.with_adapters(self.adapters.select(seeing)):
+            return x.index_copy(0, rows, change(x[rows]))
 
     def attend_images(self, queries: Tensor, heads: Heads) -> Tensor:
         self.observe(q=queries)
@@ -204,7 +223,10 @@ class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
 
     def _product(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         """Every product but the experts' is taken here. The result may take the place of `add_to`."""
-        return self._multiply(x, *self._weights(*linear.modules), add_to)
+        result = self._multiply(x, *self._weights(*linear.modules), add_to)
+        if terms := self._memory.low_ranks.get(linear.modules):
+            self.adapters.add(result, x, terms)
+        return result
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
         product = _multiply(x, weight)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 from transformers.models.mllama.image_processing_pil_mllama import get_optimal_tiled_canvas
 
 from support import mllama, tiny
+from support.adapters import merged_copy, random_adapter
 from support.pictures import noise, user
 from support.stages import BLOCK, Stages, largest_error
 from vlmesh.common.errors import BadInputError, VlmeshError
@@ -91,7 +92,7 @@ def run(stages, step, states):
     return hidden
 
 
-def logits(stages, chats, chunk_size):
+def logits(stages, chats, chunk_size, adapters=()):
     """Runs the chats together. An image is sent when a row first sees it, and held while rows do."""
     states = {key: rows for chat in chats for key, rows in chat.states.items()}
     results, held = [{} for _ in chats], set()
@@ -108,6 +109,7 @@ def logits(stages, chats, chunk_size):
                 row += count
             blocks = range(4 * index, 4 * index - (-end // BLOCK))
             step.chunks.add(num_past=start, num_tokens=end - start, block_ids=blocks, sampling={})
+            step.chunks[-1].adapter = adapters[index] if adapters else ""
             step.token_ids.extend(chat.tokens[start:end])
             step.positions.extend(range(start, end))
             slots.append((results[index], end - 1))
@@ -145,6 +147,23 @@ def test_images_reach_a_cross_layer_on_the_second_stage(tmp_path):
 def test_cross_layers_on_a_device_and_offloaded(folder, chats, device, num_offloaded):
     stages = Stages(folder, ["torch"], [5], devices=(device,), num_offloaded_layers=num_offloaded)
     assert error(stages, chats, 7) < 1e-4
+
+
+def test_an_adapter_applies_to_the_rows_that_see_images(folder, chats, tmp_path):
+    adapter = random_adapter(tmp_path / "adapter", folder, only=r"^(?!.*cross_attn\.[kv])")
+    merged = mllama.MetaReference(merged_copy(tmp_path / "merged", folder, adapter))
+    mixed = [chats["text"], Chat(folder, merged, CHATS["apart"]), chats["one"]]
+    ours = logits(Stages(folder, ["torch"], [5], lora_modules={"a": str(adapter)}), mixed, 7, ["", "a", ""])
+    assert max(map(largest_error, ours, (chat.expected for chat in mixed))) < 1e-4
+
+
+def test_an_adapter_of_the_images_keys_and_values_serves_only_as_the_model(folder, tmp_path):
+    adapter = random_adapter(tmp_path / "adapter", folder, only=r"cross_attn\.[kv]")
+    merged = mllama.MetaReference(merged_copy(tmp_path / "merged", folder, adapter))
+    assert error(Stages(adapter, ["torch"], [5]), {"one": Chat(folder, merged, CHATS["one"])}, 7) < 1e-4
+    for model, named in ((folder, adapter), (adapter, random_adapter(tmp_path / "other", folder, only="mlp"))):
+        with pytest.raises(VlmeshError, match=r"keys or values of images \(.*cross_attn"):
+            Stages(model, ["torch"], [5], lora_modules={"a": str(named)})
 
 
 def test_ranks_share_cross_layers_and_outlive_a_step_whose_image_is_missing(folder, chats):
