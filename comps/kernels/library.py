@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Sequence
 from typing import Any
 
+import ml_dtypes
 import numpy as np
 
 from ..common.errors import VlmeshError
@@ -19,6 +20,7 @@ FORMATS = {
     np.dtype(np.float16): constants.FLOAT16,
     BFLOAT16: constants.BFLOAT16,
 }
+SCALE_FORMATS = FORMATS | {np.dtype(ml_dtypes.float8_e4m3fn): constants.FLOAT8}
 
 
 @functools.cache
@@ -76,16 +78,54 @@ class Kernels:
 
         A row's scale multiplies its results, bias included.
         """
-        count, width = weights.shape
-        fits = width == matrix.num_inputs and 0 <= first_row <= matrix.num_outputs * (1 + matrix.gated) - count
-        if not matrix.data or not fits or any(v is not None and v.shape != (count,) for v in (biases, scales)):
-            raise ValueError(f"the matrix has no place for weights of shape {weights.shape} at row {first_row}")
+        vectors = _row_vectors(matrix, first_row, weights, biases, scales)
         dtype = weights.dtype if weights.dtype in FORMATS and matrix.bits != 32 else np.dtype(np.float32)
-        if matrix.bits == 16 and (dtype.itemsize != 2 or FORMATS[dtype] != matrix.format):
+        if matrix.code != constants.ROTATED or (matrix.bits == 16 and FORMATS[dtype] != matrix.format):
             raise ValueError(f"the matrix cannot hold {weights.dtype} weights as they are")
-        weights = np.ascontiguousarray(weights, dtype)
-        biases = np.zeros(count, np.float32) if biases is None else np.ascontiguousarray(biases, np.float32)
-        scales = np.ones(count, np.float32) if scales is None else np.ascontiguousarray(scales, np.float32)
-        data = ffi.from_buffer(weights.view(np.uint8))  # bfloat16 gives no buffer
-        vectors = [ffi.from_buffer("float[]", vector) for vector in (biases, scales)]
-        self.library.matrix_pack(self.pool, matrix, first_row, count, data, FORMATS[dtype], *vectors)
+        data = _bytes_of(np.asarray(weights, dtype))
+        self.library.matrix_pack(self.pool, matrix, first_row, len(weights), data, FORMATS[dtype], *vectors)
+
+    def pack_quantised(
+        self,
+        matrix: Pointer,
+        first_row: int,
+        codes: Array,
+        scales: Array,
+        zeros: Array | None,
+        order: Array | None,
+        biases: Array | None,
+        factors: Array | None,
+    ) -> None:
+        """Puts stored rows into a placed matrix, as they are. `Quantised` in api.h describes the arrays."""
+        vectors = _row_vectors(matrix, first_row, codes, biases, factors)
+        num_columns = matrix.num_inputs + matrix.num_gaps
+        fits = len(scales) == len(codes) and (scales.shape[1] - 1) * matrix.scale_width < num_columns
+        fits &= matrix.code != constants.ROTATED and SCALE_FORMATS.get(scales.dtype) == matrix.format
+        fits &= not matrix.has_zeros if zeros is None else bool(matrix.has_zeros) and zeros.shape == scales.shape
+        fits &= not matrix.is_reordered if order is None else len(order) == num_columns and order.max() < codes.shape[1]
+        if not fits:
+            raise ValueError(f"the matrix cannot hold {scales.dtype} scales of shape {scales.shape} with these codes")
+        arrays = {"codes": np.asarray(codes, np.uint8), "scales": scales}
+        arrays |= {} if zeros is None else {"zeros": np.asarray(zeros, np.uint8)}
+        fields = {name: _bytes_of(array) for name, array in arrays.items()}
+        fields |= (
+            {} if order is None else {"order": ffi.from_buffer("int32_t[]", np.ascontiguousarray(order, np.int32))}
+        )
+        rows = ffi.new("Quantised *", {"num_scales": scales.shape[1], **fields})
+        self.library.matrix_pack_quantised(self.pool, matrix, first_row, len(codes), rows, *vectors)
+
+
+def _bytes_of(values: Array) -> Pointer:
+    return ffi.from_buffer("uint8_t[]", np.ascontiguousarray(values).view(np.uint8))  # bfloat16 gives no buffer
+
+
+def _row_vectors(
+    matrix: Pointer, first_row: int, rows: Array, biases: Array | None, scales: Array | None
+) -> list[Pointer]:
+    """Checks that the rows have a place in the matrix, and gives their biases and scales."""
+    count, width = rows.shape
+    fits = width == matrix.num_inputs and 0 <= first_row <= matrix.num_outputs * (1 + matrix.gated) - count
+    if not matrix.data or not fits or any(v is not None and v.shape != (count,) for v in (biases, scales)):
+        raise ValueError(f"the matrix has no place for weights of shape {rows.shape} at row {first_row}")
+    vectors = np.zeros(count) if biases is None else biases, np.ones(count) if scales is None else scales
+    return [ffi.from_buffer("float[]", np.ascontiguousarray(vector, np.float32)) for vector in vectors]

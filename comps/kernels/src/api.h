@@ -3,6 +3,7 @@
 
 #define BLOCK 32
 #define CACHE_LINE 64
+#define GROUP 64  // columns that are prepared and multiplied together
 
 // From setup.py. It lets library.py refuse a build of other sources, whose structures may differ.
 uint32_t source_checksum(void);
@@ -12,7 +13,10 @@ typedef struct Pool Pool;
 Pool *pool_new(int num_threads);
 void pool_free(Pool *pool);
 
-typedef enum { FLOAT32, FLOAT16, BFLOAT16 } Format;
+typedef enum { FLOAT32, FLOAT16, BFLOAT16, FLOAT8 } Format;
+
+// What a weight of 4 or 8 bits stands for: our own rounding after a rotation, or what a checkpoint has stored.
+typedef enum { ROTATED, INTEGER, MINIFLOAT } Code;
 
 // matrix.h describes the layout of its data.
 typedef struct {
@@ -20,7 +24,12 @@ typedef struct {
     int32_t num_outputs, num_inputs, bits;  // the last is 4, 8, 16 or 32
     int32_t gated;  // if so, each output has two rows: its gate in a panel's first half, and its value in the second
     int32_t is_expert;
-    Format format;  // from 16 bits on, that of the weights, which are held as they come
+    Format format;  // from 16 bits on that of the weights, and below that of their scales. Both are held as they come
+    Code code;
+    int32_t scale_width;  // so many columns share a scale: a multiple of 16, or at 8 bits of 32. 0 if there are none
+    int32_t has_zeros;
+    int32_t is_reordered, num_gaps;  // if so, its columns are the inputs in another order, among so many zeros
+    int32_t has_input_scales;
 } Matrix;
 
 size_t matrix_bytes(const Matrix *matrix);
@@ -32,6 +41,19 @@ size_t prepared_row_bytes(const Matrix *matrix);
 // will be multiplied by its scale. In a gated matrix all the gates' rows come first.
 void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,
                  const float *biases, const float *scales);
+
+// Rows as a checkpoint has quantised them.
+typedef struct {
+    const uint8_t *codes;  // [count][num_inputs]
+    const void *scales;    // [count][num_scales], in the matrix's format
+    const uint8_t *zeros;  // the same, if the matrix has them
+    int32_t num_scales;
+    const int32_t *order;  // if the matrix is reordered: for each of its columns an input, or -1
+} Quantised;
+
+// Like `matrix_pack`, but a row's factor leaves its bias alone.
+void matrix_pack_quantised(Pool *pool, const Matrix *matrix, int first, int count, const Quantised *rows,
+                           const float *biases, const float *factors);
 
 // What an adapter adds to one module's results: b (a x). low_rank.c describes the layout of its data.
 typedef struct {
@@ -125,6 +147,7 @@ typedef struct {
     int32_t first_column, num_columns, first_side_column;
     const Matrix *up, *matrix;
     const LowRank *up_low_ranks, *low_ranks;  // in a MULTIPLY, each adapter's for those two, or NULL
+    const Matrix *gates;                      // in a MIX, if they cannot be in one matrix with the rest of `up`
     Epilogue activation, epilogue;
     Heads heads;
     Mixture mixture;

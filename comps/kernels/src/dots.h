@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "activations.h"
+#include "scales.h"
 
 // A block's first tile reads it from memory. It has fewer rows, since it may also need registers to turn weights.
 #define FIRST_ROWS (REGISTERS > 16 ? 8 : 4)
@@ -27,17 +28,31 @@ typedef struct {
     size_t group_stride;
     const float *gains;
     const uint16_t *lengths;
+    const Scaling *scalings;  // for each run of the block
+    const uint8_t *levels;
+    int run_width, has_outliers;
     Ints *scratch;  // as large as a block. A first tile of FIRST_ROWS leaves the weights that it has turned here
 } Tile;
 
-// Where a tile's weights come from: as they are packed, turned to int16 from either format, or as so turned before.
-typedef enum { PACKED, FROM_BFLOAT16, FROM_FLOAT16, TURNED } Source;
+// Where a tile's weights come from: as they are packed, as turned before, or turned now: nibbles to bytes, and the
+// others to int16.
+typedef enum { PACKED, TURNED, FROM_NIBBLES, FROM_INT8, FROM_FLOAT8, FROM_BFLOAT16, FROM_FLOAT16 } Source;
 
-INLINE int turns_weights(Source source) { return source == FROM_BFLOAT16 || source == FROM_FLOAT16; }
+INLINE int turns_weights(Source source) { return source > TURNED; }
+
+INLINE Source source_of(const Matrix *matrix) {
+    Arithmetic arithmetic = arithmetic_of(matrix);
+    if (arithmetic == WIDENED_PAIRS) return matrix->code == INTEGER ? FROM_INT8 : FROM_FLOAT8;
+    if (arithmetic == PAIRS) return matrix->format == BFLOAT16 ? FROM_BFLOAT16 : FROM_FLOAT16;
+    return is_nibbles(arithmetic) ? FROM_NIBBLES : PACKED;
+}
+
+// The words that a row has in a cell. Where weights have scales, a strip serves two.
+INLINE int cell_words(Arithmetic arithmetic) { return arithmetic <= BYTES ? 16 : arithmetic == FLOATS ? 64 : 32; }
 
 INLINE int tallest_tile(Arithmetic arithmetic, Source source) {
     if (arithmetic == SHORT_BYTES) return TILE_ROWS - 1;  // `add_halves` takes a register
-    return turns_weights(source) || arithmetic == NIBBLES ? FIRST_ROWS : TILE_ROWS;
+    return turns_weights(source) ? FIRST_ROWS : TILE_ROWS;
 }
 
 INLINE Ints word_at(const void *words, int index) {
@@ -46,36 +61,44 @@ INLINE Ints word_at(const void *words, int index) {
     return splat_int(word);
 }
 
-INLINE Ints load_weights(const uint8_t *from, int word, Floats gains, Arithmetic arithmetic, Source source) {
-    if (source == FROM_FLOAT16) return pair_up(load_halves(from), load_halves(from + sizeof(Ints) / 2), gains);
+// The key is what turning takes: the table of levels, the zero points or the gains.
+INLINE Ints load_weights(const uint8_t *from, int word, Floats key, Source source) {
+    const uint8_t *bytes = from + word % 2 * sizeof(Ints) / 2;
+    if (source == FROM_INT8) return (Ints)((HalfWords)widen_bytes(bytes) - (HalfWords)key);
+    if (source == FROM_FLOAT8) {
+        Floats x[2];
+        load_float8(x, bytes);
+        return pair_up(x[0], x[1], key);
+    }
+    if (source == FROM_FLOAT16) return pair_up(load_halves(from), load_halves(from + sizeof(Ints) / 2), key);
     Words words = (Words)load_ints(from);
-    if (source == FROM_BFLOAT16) return pair_up((Floats)(words << 16), (Floats)(words & 0xffff0000), gains);
-    return arithmetic == NIBBLES ? look_up_nibbles(repeat_table(LEVELS), (Ints)words, word % 2) : (Ints)words;
+    if (source == FROM_BFLOAT16) return pair_up((Floats)(words << 16), (Floats)(words & 0xffff0000), key);
+    return source == FROM_NIBBLES ? look_up_nibbles((Ints)key, (Ints)words, word % 2) : (Ints)words;
 }
 
 INLINE Ints add_products(Ints sums, Ints weights, Ints values, Arithmetic arithmetic) {
 #if SHORT_SUMS
-    if (arithmetic == SHORT_BYTES) return dot_short(sums, weights, values);
+    if (arithmetic <= SHORT_BYTES) return dot_short(sums, weights, values);
 #endif
 #if HAS_BFLOAT16
     if (arithmetic == BFLOAT16_PAIRS) return (Ints)dot_bfloat16((Floats)sums, weights, values);
 #endif
     if (arithmetic == FLOATS) return (Ints)multiply_add((Floats)weights, (Floats)values, (Floats)sums);
-    return arithmetic == PAIRS ? dot_pairs(sums, weights, values) : dot(sums, weights, values);
+    return arithmetic > BYTES ? dot_pairs(sums, weights, values) : dot(sums, weights, values);
 }
 
 // Adds up `count` words of each row, with the strips that start at `strip`.
 INLINE void add_strips(Ints sums[][2], const uint8_t *strip, size_t stride, const void *rows, int count,
-                       const Floats gains[2], Ints *turned, int height, Arithmetic arithmetic, Source source) {
+                       const Floats keys[2], Ints *turned, int height, Arithmetic arithmetic, Source source) {
     UNROLLED for (int i = 0; i < count; i++) {
-        int is_new = arithmetic != NIBBLES || i % 2 == 0;
+        int is_new = !has_scales(arithmetic) || i % 2 == 0;
         if (i && is_new) strip += stride;
         if (is_new && height <= FIRST_ROWS && source != TURNED)
             UNROLLED for (int line = 0; line < STRIP_BYTES; line += CACHE_LINE) prefetch_near(strip + AHEAD + line);
         Ints weights[2];
         UNROLLED for (int half = 0; half < 2; half++) {
             if (source == TURNED) weights[half] = turned[2 * i + half];
-            else weights[half] = load_weights(strip + half * sizeof(Ints), i, gains[half], arithmetic, source);
+            else weights[half] = load_weights(strip + half * sizeof(Ints), i, keys[half], source);
             KEEP_IN_REGISTER(weights[half]);
             if (turns_weights(source) && height == FIRST_ROWS) turned[2 * i + half] = weights[half];
         }
@@ -115,7 +138,7 @@ INLINE void add_short_cell(Ints sums[][2], const uint8_t *cell, size_t plane_byt
 
 INLINE void add_cell(Ints sums[][2], const uint8_t *cell, size_t plane_bytes, const uint8_t *rows,
                      const Floats gains[2], Ints *turned, int height, Arithmetic arithmetic, Source source) {
-    const size_t step = (arithmetic == NIBBLES ? WORDS_PER_TURN / 2 : WORDS_PER_TURN) * plane_bytes;
+    const size_t step = WORDS_PER_TURN * plane_bytes;
     UNROLLED for (int r = 0; r < height; r++)
         sums[r][0] = sums[r][1] = splat_int(arithmetic <= BYTES ? ((const RowBytes *)rows)[r].offset : 0);
     ROLLED for (int part = 0; part < part_strips(arithmetic); part++, cell += STRIP_BYTES) {
@@ -125,8 +148,7 @@ INLINE void add_cell(Ints sums[][2], const uint8_t *cell, size_t plane_bytes, co
     }
 }
 
-INLINE void add_to_totals(Floats totals[][2], Ints sums[][2], const uint8_t *rows, const float *factors, int height,
-                          Arithmetic arithmetic) {
+INLINE void add_to_totals(Floats totals[][2], Ints sums[][2], const uint8_t *rows, int height, Arithmetic arithmetic) {
     UNROLLED for (int r = 0; r < height; r++) {
         UNROLLED for (int half = 0; half < 2; half++) {
             if (arithmetic > PAIRS) {
@@ -134,10 +156,67 @@ INLINE void add_to_totals(Floats totals[][2], Ints sums[][2], const uint8_t *row
                 continue;
             }
             Floats scale = splat(arithmetic == PAIRS ? ((RowPairs *)rows)[r].scale : ((RowBytes *)rows)[r].scale);
-            if (arithmetic == NIBBLES) scale *= load(factors + half * LANES);
             totals[r][half] = multiply_add(to_floats(sums[r][half]), scale, totals[r][half]);
         }
     }
+}
+
+// Ends one row's sums of a run of nibbles: takes the zero points away, and adds the outliers.
+INLINE void finish_run(Ints sums[2], const Run *run, const Scaling *scaling, const Tile *tile, const uint8_t *cell,
+                       const Ints *turned, Floats table, Arithmetic arithmetic, Source source) {
+    UNROLLED for (int half = 0; half < 2; half++) {
+#if SHORT_SUMS
+        sums[half] = add_halves(sums[half]);
+#endif
+        sums[half] = dot_pairs(sums[half], scaling->zeros[half], splat_int(run->sums));
+    }
+    if (arithmetic == NIBBLES && !tile->has_outliers) return;
+    UNROLLED for (int i = 0; i < run_outliers(arithmetic); i++) {
+        const Outlier *outlier = run->outliers + i;
+        const uint32_t word = outlier->word;
+        UNROLLED for (int half = 0; half < 2; half++) {
+            const uint8_t *strip = cell + word / 2 * tile->block.plane_bytes + half * sizeof(Ints);
+            Ints weights = source == TURNED ? turned[2 * word + half] : (Ints)((Words)load_ints(strip) >> word % 2 * 4);
+            if (source != TURNED) weights = look_up_nibbles((Ints)table, weights, 0);
+            Ints column = add_products(splat_int(0), weights, splat_int(outlier->selector), arithmetic);
+            sums[half] = dot_pairs(sums[half], column, splat_int(outlier->value));
+        }
+    }
+}
+
+// Adds a cell whose weights have scales to the totals. Gives the next cell's scalings.
+INLINE const Scaling *add_runs(Floats totals[][2], const Tile *tile, const uint8_t *cell, const uint8_t *rows,
+                               const Scaling *scaling, const Floats gains[2], Ints *turned, int height,
+                               Arithmetic arithmetic, Source source) {
+    const size_t plane_bytes = tile->block.plane_bytes, row_bytes = prepared_group_bytes(arithmetic);
+    const int run_words = (arithmetic == NIBBLES ? GROUP : tile->run_width) / (GROUP / cell_words(arithmetic));
+    const Floats table = source == FROM_NIBBLES ? (Floats)repeat_table(tile->levels) : splat(0);
+    const uint8_t *strip = cell, *runs = ((const RowRuns *)rows)->runs;
+    ROLLED for (int word = 0; word < cell_words(arithmetic); scaling++, runs += run_bytes(arithmetic)) {
+        Ints sums[TILE_ROWS][2];
+        Floats keys[2] = {table, table};
+        UNROLLED for (int half = 0; half < 2; half++)
+            if (source != FROM_NIBBLES) keys[half] = source == FROM_INT8 ? (Floats)scaling->zeros[half] : gains[half];
+        UNROLLED for (int r = 0; r < height; r++) {
+            const Run *run = (const Run *)(runs + r * row_bytes);
+            sums[r][0] = sums[r][1] = splat_int(SHORT_SUMS && is_nibbles(arithmetic) ? run->offsets : 0);
+        }
+        const int end = word + run_words;
+        ROLLED do {
+            add_strips(sums, strip, plane_bytes, rows + 4 * word, WORDS_PER_TURN, keys, turned + 2 * word, height,
+                       arithmetic, source);
+            strip += WORDS_PER_TURN / 2 * plane_bytes;
+        } while ((word += WORDS_PER_TURN) < end);
+        UNROLLED for (int r = 0; r < height; r++) {
+            const Run *run = (const Run *)(runs + r * row_bytes);
+            if (is_nibbles(arithmetic))
+                finish_run(sums[r], run, scaling, tile, cell, turned, table, arithmetic, source);
+            Floats scale = splat(is_nibbles(arithmetic) ? run->scale : ((const RowPairs *)rows)[r].scale);
+            UNROLLED for (int i = 0; i < 2; i++)
+                totals[r][i] = multiply_add(to_floats(sums[r][i]), scale * scaling->scales[i], totals[r][i]);
+        }
+    }
+    return scaling;
 }
 
 // Adds to the totals of `height` rows.
@@ -149,6 +228,7 @@ INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arit
     const size_t plane_bytes = tile->block.plane_bytes;
     const Floats gains[2] = {load(tile->gains), load(tile->gains + LANES)};
     const uint8_t *rows = tile->rows, *cell = tile->block.cells;
+    const Scaling *scaling = tile->scalings;
     for (int group = 0; group < tile->block.num_groups; group++, rows += tile->group_stride, cell += part_bytes) {
         const uint8_t *coming = tile->coming.cells + group * tile->coming.part_bytes;
         for (int plane = 0; plane < tile->coming.num_planes; plane++, coming += tile->coming.plane_bytes)
@@ -156,9 +236,11 @@ INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arit
         const uint8_t *next = group + 1 < tile->block.num_groups ? rows + tile->group_stride : tile->rows + rows_bytes;
         if (height > FIRST_ROWS)
             UNROLLED for (int i = 0; i < rows_bytes + CACHE_LINE - 1; i += CACHE_LINE) prefetch_near(next + i);
-        const uint8_t *factors = cell + FACTOR_PLANE * plane_bytes;
-        if (arithmetic == NIBBLES) prefetch_near(factors + AHEAD);
-        Ints sums[TILE_ROWS][2], *turned = tile->scratch + group * NUM_PLANES * part_bytes / sizeof(Ints);
+        Ints sums[TILE_ROWS][2], *turned = tile->scratch + group * 2 * cell_words(arithmetic);
+        if (has_scales(arithmetic)) {
+            scaling = add_runs(totals, tile, cell, rows, scaling, gains, turned, height, arithmetic, source);
+            continue;
+        }
         if (arithmetic != SHORT_BYTES)
             add_cell(sums, cell, plane_bytes, rows, gains, turned, height, arithmetic, source);
 #if SHORT_SUMS
@@ -174,7 +256,7 @@ INLINE void multiply_tile(Floats totals[][2], const Tile *tile, int height, Arit
             continue;
         }
 #endif
-        add_to_totals(totals, sums, rows, (const float *)factors, height, arithmetic);
+        add_to_totals(totals, sums, rows, height, arithmetic);
     }
 }
 
@@ -191,10 +273,16 @@ static __attribute__((noinline)) void multiply_any_tile(Floats totals[][2], cons
                                                         Arithmetic arithmetic, Source source) {
     if (SHORT_SUMS && arithmetic == SHORT_BYTES) multiply_rows(totals, tile, height, SHORT_BYTES, PACKED);
     else if (arithmetic == BYTES) multiply_rows(totals, tile, height, BYTES, PACKED);
+    else if (arithmetic == NIBBLES && source == TURNED) multiply_rows(totals, tile, height, NIBBLES, TURNED);
+    else if (arithmetic == NIBBLES) multiply_rows(totals, tile, height, NIBBLES, FROM_NIBBLES);
+    else if (arithmetic == FINE_NIBBLES && source == TURNED) multiply_rows(totals, tile, height, FINE_NIBBLES, TURNED);
+    else if (arithmetic == FINE_NIBBLES) multiply_rows(totals, tile, height, FINE_NIBBLES, FROM_NIBBLES);
+    else if (source == FROM_INT8) multiply_rows(totals, tile, height, WIDENED_PAIRS, FROM_INT8);
+    else if (source == FROM_FLOAT8) multiply_rows(totals, tile, height, WIDENED_PAIRS, FROM_FLOAT8);
+    else if (arithmetic == WIDENED_PAIRS) multiply_rows(totals, tile, height, WIDENED_PAIRS, TURNED);
     else if (source == TURNED) multiply_rows(totals, tile, height, PAIRS, TURNED);
     else if (!HAS_BFLOAT16 && source == FROM_BFLOAT16) multiply_rows(totals, tile, height, PAIRS, FROM_BFLOAT16);
     else if (HAS_BFLOAT16 && arithmetic == BFLOAT16_PAIRS) multiply_rows(totals, tile, height, BFLOAT16_PAIRS, PACKED);
     else if (source == FROM_FLOAT16) multiply_rows(totals, tile, height, PAIRS, FROM_FLOAT16);
-    else if (arithmetic == NIBBLES) multiply_rows(totals, tile, height, NIBBLES, PACKED);
     else multiply_rows(totals, tile, height, FLOATS, PACKED);
 }

@@ -26,7 +26,7 @@ typedef struct {
     int expert, first_member, size;
 } Team;
 
-// A thread's copy of a team's prepared rows, which serves its next tasks too.
+// A team's rows, prepared for its gates or its `up`. Each thread has its own, which serve its next tasks too.
 typedef struct {
     const Team *team;
     _Alignas(CACHE_LINE) uint8_t rows[];
@@ -41,7 +41,8 @@ typedef struct {
     Team *teams;
     int *places;  // for each expert, where its next member goes
     uint8_t *prepared, *inner, *gathered;
-    size_t gathered_bytes;  // of one thread
+    float *unordered;       // [members][inputs of the second products], if those are reordered
+    size_t gathered_bytes;  // of one thread and matrix
     int num_teams, num_column_tasks;
 } Work;
 
@@ -86,21 +87,31 @@ static void form_teams(Work *work) {
         work->members[places[work->choices[i].expert]++] = (Member){i / mixture->num_active, work->choices[i].weight};
 }
 
-static Gathered *gathered_by(const Work *work, int thread) {
-    return (Gathered *)(work->gathered + thread * work->gathered_bytes);
+static Gathered *gathered_by(const Work *work, int thread, int is_gate) {
+    return (Gathered *)(work->gathered + (2 * thread + is_gate) * work->gathered_bytes);
 }
 
-static const void *rows_of(const Work *work, const Team *team, int thread) {
-    if (team->size == work->job->num_rows) return work->prepared;
-    Gathered *gathered = gathered_by(work, thread);
+// Whether rows are prepared once, for all experts.
+static int shares_rows(const Operation *op) { return !op->gates && !has_own_inputs(op->up); }
+
+static const void *rows_of(const Work *work, const Team *team, int thread, int is_gate) {
+    const Operands *job = work->job;
+    if (team->size == job->num_rows && shares_rows(job->op)) return work->prepared;
+    Gathered *gathered = gathered_by(work, thread, is_gate);
     if (gathered->team == team) return gathered->rows;
-    const Matrix *up = work->job->op->up;
-    size_t size = prepared_group_bytes(arithmetic_of(up)), num_rows = work->job->num_rows;
-    uint8_t *to = gathered->rows;
-    for (int group = 0; group < num_groups(up); group++)
-        for (int i = 0; i < team->size; i++, to += size)
-            memcpy(to, work->prepared + (group * num_rows + work->members[team->first_member + i].row) * size, size);
     gathered->team = team;
+    const Matrix *matrix = (is_gate ? job->op->gates : job->op->up) + team->expert;
+    const Member *members = work->members + team->first_member;
+    size_t size = prepared_group_bytes(arithmetic_of(matrix)), num_rows = job->num_rows, width = matrix->num_inputs;
+    uint8_t *to = gathered->rows;
+    if (!shares_rows(job->op)) {
+        for (int i = 0; i < team->size; i++)
+            prepare_row(to, matrix, job->source + members[i].row * width, i, team->size, (Norm){0}, 0);
+        return to;
+    }
+    for (int group = 0; group < num_groups(matrix); group++)
+        for (int i = 0; i < team->size; i++, to += size)
+            memcpy(to, work->prepared + (group * num_rows + members[i].row) * size, size);
     return gathered->rows;
 }
 
@@ -113,17 +124,43 @@ static Panel first_of_column_task(const Work *work, const Team *team, int task) 
     return (Panel){down, task * num_panels(down) / work->num_column_tasks};
 }
 
+static int groups_per_team(const Operation *op) { return divide_up(op->up->num_outputs, GROUP); }
+
+static float *unordered_of(const Work *work, const Team *team, int member) {
+    return work->unordered + (size_t)(team->first_member + member) * groups_per_team(work->job->op) * GROUP;
+}
+
 // A task is one group of one team's activations.
 static void activate_group(const void *argument, int index, int next, int thread) {
     const Work *work = argument;
     const Operation *op = work->job->op;
-    int per_team = num_groups(op->matrix);
+    int per_team = groups_per_team(op), group = index % per_team;
     const Team *team = &work->teams[index / per_team];
+    const Matrix *up = op->up + team->expert, *down = op->matrix + team->expert;
+    const Matrix *firsts = op->gates ? op->gates : op->up;
     Panel coming =
         next < 0 ? first_of_column_task(work, work->teams, pool_share_start(work->pool, thread, work->num_column_tasks))
-                 : (Panel){op->up + work->teams[next / per_team].expert, next % per_team * panels_per_group(op->up)};
-    multiply_one_group(inner_of(work, team), rows_of(work, team, thread), team->size, op->up + team->expert,
-                       index % per_team, op->activation, op->matrix, coming);
+                 : (Panel){firsts + work->teams[next / per_team].expert, next % per_team * panels_per_group(firsts)};
+    _Alignas(CACHE_LINE) float outputs[MAX_ROWS * GROUP], gates[MAX_ROWS * GROUP];
+    if (op->gates)
+        multiply_one_group(gates, rows_of(work, team, thread, 1), team->size, op->gates + team->expert, group,
+                           op->activation, (Panel){up, group * panels_per_group(up)});
+    Epilogue activation = op->gates ? STORE : op->activation;
+    multiply_one_group(outputs, rows_of(work, team, thread, 0), team->size, up, group, activation, coming);
+    int count = smaller(up->num_outputs - group * GROUP, GROUP);
+    for (int i = 0; op->gates && i < team->size; i++)
+        for (int column = 0; column < count; column++) outputs[i * GROUP + column] *= gates[i * GROUP + column];
+    if (!down->is_reordered) prepare_group(inner_of(work, team), down, group, outputs, team->size);
+    else for (int i = 0; i < team->size; i++)
+        memcpy(unordered_of(work, team, i) + group * GROUP, outputs + i * GROUP, count * sizeof *outputs);
+}
+
+static void reorder_team(const void *argument, int index, int next, int thread) {
+    const Work *work = argument;
+    const Team *team = &work->teams[index];
+    const Matrix *down = work->job->op->matrix + team->expert;
+    for (int i = 0; i < team->size; i++)
+        prepare_row(inner_of(work, team), down, unordered_of(work, team, i), i, team->size, (Norm){0}, 0);
 }
 
 static void add_panel(const Work *work, const Team *team, Panel panel, Panel coming) {
@@ -171,8 +208,11 @@ static Work lay_out(const Pool *pool, const Operation *op, size_t num_rows, uint
     work.places = take(scratch, op->mixture.count * sizeof(int));
     work.prepared = take(scratch, num_rows * prepared_row_bytes(op->up));
     work.inner = take(scratch, num_choices * prepared_row_bytes(op->matrix));
-    work.gathered_bytes = sizeof(Gathered) + round_up(MAX_ROWS * prepared_row_bytes(op->up), CACHE_LINE);
-    work.gathered = take(scratch, pool_size(pool) * work.gathered_bytes);
+    size_t num_unordered = op->matrix->is_reordered ? num_choices : 0;
+    work.unordered = take(scratch, num_unordered * groups_per_team(op) * GROUP * sizeof(float));
+    int row_bytes = larger(prepared_row_bytes(op->up), op->gates ? prepared_row_bytes(op->gates) : 0);
+    work.gathered_bytes = sizeof(Gathered) + round_up(MAX_ROWS * row_bytes, CACHE_LINE);
+    work.gathered = take(scratch, 2 * pool_size(pool) * work.gathered_bytes);
     return work;
 }
 
@@ -189,8 +229,9 @@ void mix_experts(Pool *pool, const Operands *job, const Matrix *following, void 
     work.job = job, work.following = following;
     pool_run(pool, route_rows, &work, divide_up(job->num_rows, ROUTED_PER_TASK));
     form_teams(&work);
-    prepare_rows(pool, work.prepared, op->up, job->source, job->num_rows, (Norm){0}, 0);
-    for (int thread = 0; thread < pool_size(pool); thread++) gathered_by(&work, thread)->team = NULL;
-    pool_run(pool, activate_group, &work, work.num_teams * num_groups(op->matrix));
+    if (shares_rows(op)) prepare_rows(pool, work.prepared, op->up, job->source, job->num_rows, (Norm){0}, 0);
+    for (int i = 0; i < 2 * pool_size(pool); i++) gathered_by(&work, i / 2, i % 2)->team = NULL;
+    pool_run(pool, activate_group, &work, work.num_teams * groups_per_team(op));
+    if (op->matrix->is_reordered) pool_run(pool, reorder_team, &work, work.num_teams);
     pool_run(pool, add_columns, &work, work.num_column_tasks);
 }

@@ -2,13 +2,13 @@
 
 typedef struct {
     void *prepared, *inner;  // for the first matrix, and in an MLP for the second
-    float *activated;        // between an MLP's products, where adapters need that
+    float *activated;        // between an MLP's products, where adapters or an order of inputs need that
     void *for_shrinking;
 } Room;
 
 // Returns the end.
 static uintptr_t lay_out(Room *room, const Operation *op, int has_adapters, uintptr_t scratch) {
-    int is_apart = has_adapters && op->up && (op->up_low_ranks || op->low_ranks);
+    int is_apart = op->up && (op->matrix->is_reordered || (has_adapters && (op->up_low_ranks || op->low_ranks)));
     room->prepared = take(&scratch, MAX_ROWS * prepared_row_bytes(first_matrix(op)));
     room->inner = take(&scratch, op->up ? MAX_ROWS * prepared_row_bytes(op->matrix) : 0);
     room->activated = take(&scratch, is_apart ? sizeof(float) * MAX_ROWS * op->up->num_outputs : 0);
@@ -31,7 +31,7 @@ static const Shrunk *prepare(Pool *pool, void *to, const Matrix *matrix, const f
     return shrunk;
 }
 
-// At most MAX_ROWS, from `row` on. An MLP is one pass unless an adapter changes it, which gives other rows the same.
+// At most MAX_ROWS, from `row` on. An MLP is one pass where it can be. Two give the same results.
 static void run_rows(Pool *pool, const Operands *job, int row, int count, const Matrix *following, const Room *room) {
     const Operation *op = job->op;
     const int32_t *adapters = job->step->adapters, *step_rows = job->step_rows + row;
@@ -40,7 +40,7 @@ static void run_rows(Pool *pool, const Operands *job, int row, int count, const 
     form_crews(&of_matrix, op->low_ranks, adapters, step_rows, count);
     const Shrunk *shrunk = prepare(pool, room->prepared, first_matrix(op), job->source + (size_t)row * op->source.width,
                                    count, op->norm, op->epsilon, op->up ? &of_up : &of_matrix, room);
-    if (op->up && (of_up.num_crews || of_matrix.num_crews)) {
+    if (op->up && (op->matrix->is_reordered || of_up.num_crews || of_matrix.num_crews)) {
         multiply(pool, room->activated, op->up->num_outputs, room->prepared, count, op->up, op->activation, op->matrix,
                  shrunk);
         shrunk = prepare(pool, room->inner, op->matrix, room->activated, count, (Norm){0}, 0, &of_matrix, room);

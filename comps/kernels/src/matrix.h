@@ -1,12 +1,14 @@
 // Packed weights. Rows come in panels of PANEL, and a cell is one panel's part of one group of columns.
 //
-// A matrix is several planes, each with a part of every cell, then a PanelHead for each panel, and `lengths_at`.
+// A matrix is several planes, each with a part of every cell, then a PanelHead for each panel, and those of
+// `lengths_at`, `scales_at`, `order_at` and `input_scales_at` that it needs.
 // A cell's strips, which have a word of 32 bits for each of the panel's rows, are dealt to the planes in turn.
 // Strip i holds:
 //
-// - at 4 bits, eight columns as indices into LEVELS, the first four in the bytes' low halves. A last strip, in a plane
-//   of its own, has each row's factor;
-// - at 8 bits, four columns, each as WEIGHT_ZERO plus the weight;
+// - at 4 bits, eight columns as indices into LEVELS, the first four in the bytes' low halves;
+// - at 8 bits of our own, four columns, each as WEIGHT_ZERO plus the weight;
+// - at 8 bits as stored, signed bytes that widen to strips 2i and 2i + 1 of 16 bits: of float16 for MINIFLOAT, and else
+//   of bfloat16. In each half of the strip, those for the first come first;
 // - at 16 bits, two columns, which `pair_up` would put in word i. In float16 each half of a strip has the first column
 //   of its rows and then the second, since that is what `load_halves` reads;
 // - at 32 bits, column i.
@@ -20,7 +22,6 @@
 #define PANEL (2 * LANES)
 #define STRIP_BYTES (4 * PANEL)
 #define NUM_PLANES 16
-#define FACTOR_PLANE (GROUP / 8)
 
 // A sum of products wraps around where it outgrows its lane. By the Cauchy-Schwarz inequality it is at most the product
 // of its weights' and its activations' lengths. At 16 bits a group's are scaled to fit, rounding included.
@@ -31,11 +32,18 @@
 #define SPAN 8
 #define NUM_TIERS 2
 
-// WEIGHT_ZERO plus and minus the levels that round a normal distribution with the least error.
-#define EIGHT_LEVELS(sign)                                                                                  \
-    WEIGHT_ZERO sign 6, WEIGHT_ZERO sign 18, WEIGHT_ZERO sign 31, WEIGHT_ZERO sign 44, WEIGHT_ZERO sign 58, \
-        WEIGHT_ZERO sign 75, WEIGHT_ZERO sign 96, WEIGHT_ZERO sign 127
-static const uint8_t LEVELS[16] = {EIGHT_LEVELS(+), EIGHT_LEVELS(-)};
+// For each Code, what a nibble stands for, plus LEVEL_ZERO. Ours round a normal distribution with the least error.
+#define LEVEL_ZERO 64
+#define UP(level) (LEVEL_ZERO + level)
+#define DOWN(level) (LEVEL_ZERO - level)
+#define EIGHT(f, a, b, c, d, e, g, h, i) f(a), f(b), f(c), f(d), f(e), f(g), f(h), f(i)
+#define MIRRORED(...) {EIGHT(UP, __VA_ARGS__), EIGHT(DOWN, __VA_ARGS__)}
+static const uint8_t LEVELS[][16] = {
+    [ROTATED] = MIRRORED(1, 4, 7, 10, 14, 18, 23, 30),
+    [INTEGER] = {EIGHT(DOWN, 8, 7, 6, 5, 4, 3, 2, 1), EIGHT(UP, 0, 1, 2, 3, 4, 5, 6, 7)},
+    [MINIFLOAT] = MIRRORED(0, 1, 2, 3, 4, 6, 8, 12),  // twice e2m1
+};
+#define LARGEST_ROTATED_LEVEL 30
 
 typedef struct {
     float scales[PANEL], biases[PANEL];
@@ -44,8 +52,10 @@ typedef struct {
 
 typedef enum {
     NIBBLES,
+    FINE_NIBBLES,  // with more than one scale in a cell
     SHORT_BYTES,  // the results of BYTES, from short sums in the cells where those fit
     BYTES,
+    WIDENED_PAIRS,   // PAIRS, from 8-bit weights as stored
     PAIRS,           // 16-bit weights and the rows are multiplied as int16
     BFLOAT16_PAIRS,  // or as bfloat16, where the CPU can
     FLOATS,
@@ -53,15 +63,23 @@ typedef enum {
 
 INLINE Arithmetic arithmetic_of(const Matrix *matrix) {
     if (matrix->bits == 16) return HAS_BFLOAT16 && matrix->format == BFLOAT16 ? BFLOAT16_PAIRS : PAIRS;
-    if (matrix->bits == 8) return SHORT_SUMS ? SHORT_BYTES : BYTES;
-    return matrix->bits == 4 ? NIBBLES : FLOATS;
+    if (matrix->bits == 8) return matrix->code != ROTATED ? WIDENED_PAIRS : SHORT_SUMS ? SHORT_BYTES : BYTES;
+    return matrix->bits == 32 ? FLOATS : matrix->scale_width % GROUP ? FINE_NIBBLES : NIBBLES;
 }
 
-INLINE int num_groups(const Matrix *matrix) { return divide_up(matrix->num_inputs, GROUP); }
+INLINE int is_nibbles(Arithmetic arithmetic) { return arithmetic <= FINE_NIBBLES; }
+INLINE int has_scales(Arithmetic arithmetic) { return is_nibbles(arithmetic) || arithmetic == WIDENED_PAIRS; }
+
+// A run is those columns of a cell that share a scale.
+#define SHORTEST_RUN 16
+INLINE int run_width(const Matrix *matrix) { return smaller(matrix->scale_width & -matrix->scale_width, GROUP); }
+
+INLINE int num_columns(const Matrix *matrix) { return matrix->num_inputs + matrix->num_gaps; }
+INLINE int num_groups(const Matrix *matrix) { return divide_up(num_columns(matrix), GROUP); }
 INLINE int panel_outputs(const Matrix *matrix) { return matrix->gated ? LANES : PANEL; }
 INLINE int num_panels(const Matrix *matrix) { return divide_up(matrix->num_outputs, panel_outputs(matrix)); }
-INLINE int num_planes(const Matrix *matrix) { return matrix->bits == 4 ? FACTOR_PLANE + 1 : NUM_PLANES; }
-INLINE int part_strips(Arithmetic arithmetic) { return arithmetic <= BYTES ? 1 : arithmetic == FLOATS ? 4 : 2; }
+INLINE int num_planes(const Matrix *matrix) { return matrix->bits == 4 ? NUM_PLANES / 2 : NUM_PLANES; }
+INLINE int part_strips(Arithmetic arithmetic) { return arithmetic < PAIRS ? 1 : arithmetic == FLOATS ? 4 : 2; }
 INLINE int part_bytes(const Matrix *matrix) { return part_strips(arithmetic_of(matrix)) * STRIP_BYTES; }
 
 // Planes whose size is a round number would all fall into the same sets of the caches, so those get a gap. Experts
@@ -85,6 +103,26 @@ INLINE uint16_t *lengths_at(const Matrix *matrix, int panel) {
     int count = arithmetic_of(matrix) == SHORT_BYTES ? num_groups(matrix) * NUM_TIERS : 0;
     return (uint16_t *)head_at(matrix, num_panels(matrix)) + (size_t)panel * count;
 }
+
+INLINE int format_bytes(Format format) { return format == FLOAT32 ? 4 : format == FLOAT8 ? 1 : 2; }
+INLINE int scale_bytes(const Matrix *matrix) { return PANEL * (format_bytes(matrix->format) + matrix->has_zeros); }
+
+// For each `scale_width` columns, the scales of the panel's rows and then their zero points. scales.h has their order.
+INLINE uint8_t *scales_at(const Matrix *matrix, int panel) {
+    size_t count = matrix->scale_width ? divide_up(num_groups(matrix) * GROUP, matrix->scale_width) : 0;
+    return (uint8_t *)lengths_at(matrix, num_panels(matrix)) + panel * count * scale_bytes(matrix);
+}
+
+// For each column, its input or -1.
+INLINE int32_t *order_at(const Matrix *matrix) { return (int32_t *)scales_at(matrix, num_panels(matrix)); }
+
+// For each column of whole groups, what multiplies it before the rotation.
+INLINE float *input_scales_at(const Matrix *matrix) {
+    return (float *)(order_at(matrix) + (matrix->is_reordered ? num_columns(matrix) : 0));
+}
+
+// Whether rows that were prepared for a matrix of the same format would not do.
+INLINE int has_own_inputs(const Matrix *matrix) { return matrix->is_reordered || matrix->has_input_scales; }
 
 // The greatest length among those values of a group that share a short sum, in the order of `to_nearest_bytes`.
 INLINE float span_length(const Floats x[GROUP_VECTORS], int tier) {

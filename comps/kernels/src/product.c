@@ -54,7 +54,7 @@ static void store_any_tile(float *to, size_t stride, Floats totals[][2], int hei
 static Block block_at(Panel panel, int group) {
     const Matrix *matrix = panel.matrix;
     if (!matrix) return (Block){0};
-    int count = even_part(num_groups(matrix) - group, BLOCK_BYTES / (NUM_PLANES * part_bytes(matrix)));
+    int count = even_part(num_groups(matrix) - group, BLOCK_BYTES / STRIP_BYTES / cell_words(arithmetic_of(matrix)));
     const uint8_t *cells = cells_at(matrix, panel.index) + group * part_bytes(matrix);
     return (Block){cells, plane_bytes(matrix), num_planes(matrix), part_bytes(matrix), count};
 }
@@ -68,25 +68,31 @@ static Panel panel_after(const Product *job, int next_task, int thread) {
 static void multiply_panel(float *to, size_t stride, const Product *job, int index, Panel next) {
     const Matrix *matrix = job->matrix;
     Arithmetic arithmetic = arithmetic_of(matrix);
-    Source first_source = arithmetic != PAIRS ? PACKED : matrix->format == BFLOAT16 ? FROM_BFLOAT16 : FROM_FLOAT16;
-    Source later_source = arithmetic != PAIRS ? PACKED : TURNED;
+    Source first_source = source_of(matrix), later_source = first_source == PACKED ? PACKED : TURNED;
     int num_rows = job->num_rows, tallest = tallest_tile(arithmetic, later_source);
     int first_height = smaller(num_rows, FIRST_ROWS), num_tiles = 1 + divide_up(num_rows - first_height, tallest);
     size_t row_bytes = prepared_group_bytes(arithmetic);
     _Alignas(CACHE_LINE) Floats totals[MAX_ROWS][2], terms[MAX_ROWS][2];
     _Alignas(CACHE_LINE) Ints scratch[BLOCK_BYTES / sizeof(Ints)];
+    Scaling scalings[BLOCK_BYTES / STRIP_BYTES * 4 / SHORTEST_RUN];
     memset(totals, 0, num_rows * sizeof *totals);
     if (job->shrunk) expand(terms, num_rows, job->shrunk, matrix, index);
     for (size_t i = 0; next.matrix && i < sizeof(PanelHead); i += CACHE_LINE)
         prefetch((uint8_t *)head_at(next.matrix, next.index) + i);
-    if (next.matrix) prefetch(lengths_at(next.matrix, next.index));
+    if (next.matrix && !next.matrix->scale_width) prefetch(lengths_at(next.matrix, next.index));
+    else if (next.matrix && (next.matrix != matrix || next.index != index + 1))
+        for (int i = 0; i < SCALES_AHEAD; i += CACHE_LINE) prefetch(scales_at(next.matrix, next.index) + i);
     Tile tile = {.group_stride = num_rows * row_bytes, .gains = head_at(matrix, index)->gains, .scratch = scratch};
+    tile.scalings = scalings, tile.levels = LEVELS[matrix->code];
+    tile.run_width = run_width(matrix), tile.has_outliers = matrix->code != ROTATED;
+    const uint8_t *scales = scales_at(matrix, index);
     Block coming = block_at((Panel){matrix, index}, 0);
     for (int group = 0, is_last = 0; !is_last; group += tile.block.num_groups) {
         tile.block = coming, tile.lengths = lengths_at(matrix, index) + group * NUM_TIERS;
         is_last = group + tile.block.num_groups == num_groups(matrix);
         coming = is_last ? block_at(next, 0) : block_at((Panel){matrix, index}, group + tile.block.num_groups);
         tile.coming = coming;
+        if (has_scales(arithmetic)) unpack_scales(scalings, matrix, scales, group, tile.block.num_groups);
         // With few rows the first tile's own fetching is quicker, as long as it runs on into the next block.
         int runs_on = coming.cells == tile.block.cells + tile.block.num_groups * tile.block.part_bytes;
         int planes_left = num_tiles <= FEW_TILES && runs_on ? 0 : coming.num_planes, share = divide_up(planes_left, num_tiles);
@@ -122,22 +128,22 @@ void multiply_one_panel(float to[][PANEL], const void *rows, int num_rows, Panel
     multiply_panel(to[0], PANEL, &job, panel.index, next);
 }
 
-void multiply_one_group(void *to, const void *rows, int num_rows, const Matrix *matrix, int group, Epilogue activation,
-                        const Matrix *second, Panel next) {
+void multiply_one_group(float *outputs, const void *rows, int num_rows, const Matrix *matrix, int group,
+                        Epilogue activation, Panel next) {
     Product job = {.rows = rows, .num_rows = num_rows, .matrix = matrix, .epilogue = activation};
-    _Alignas(CACHE_LINE) float outputs[MAX_ROWS * GROUP];
     int first = group * panels_per_group(matrix), end = smaller(first + panels_per_group(matrix), num_panels(matrix));
     for (int i = first; i < end; i++) {
         Panel coming = i + 1 < end ? (Panel){matrix, i + 1} : next;
         multiply_panel(outputs + (i - first) * panel_outputs(matrix), GROUP, &job, i, coming);
     }
-    prepare_group(to, second, group, outputs, num_rows);
 }
 
 static void write_group(const void *argument, int group, int next, int thread) {
     const Product *job = argument;
-    multiply_one_group(job->to, job->rows, job->num_rows, job->matrix, group, job->epilogue, job->following,
-                       panel_after(job, next, thread));
+    _Alignas(CACHE_LINE) float outputs[MAX_ROWS * GROUP];
+    Panel next_panel = panel_after(job, next, thread);
+    multiply_one_group(outputs, job->rows, job->num_rows, job->matrix, group, job->epilogue, next_panel);
+    prepare_group(job->to, job->following, group, outputs, job->num_rows);
 }
 
 void multiply_and_prepare(Pool *pool, void *to, const void *rows, int num_rows, const Matrix *matrix,

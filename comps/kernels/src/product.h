@@ -20,11 +20,11 @@ INLINE Panel first_panel(const Pool *pool, const Matrix *matrix, int thread) {
 void multiply(Pool *pool, float *to, size_t stride, const void *rows, int num_rows, const Matrix *matrix,
               Epilogue epilogue, const Matrix *following, const Shrunk *shrunk);
 
-// The same, but prepared for the `second` matrix while the results are still in the cache.
+// The same, but prepared for the `second` matrix while the results are still in the cache. That is not reordered.
 void multiply_and_prepare(Pool *pool, void *to, const void *rows, int num_rows, const Matrix *matrix,
                           Epilogue activation, const Matrix *second);
 
 // One task of each, for a caller that shares out several products at once. The `next` panel is fetched meanwhile.
 void multiply_one_panel(float to[][PANEL], const void *rows, int num_rows, Panel panel, Panel next);
-void multiply_one_group(void *to, const void *rows, int num_rows, const Matrix *matrix, int group, Epilogue activation,
-                        const Matrix *second, Panel next);
+void multiply_one_group(float *outputs, const void *rows, int num_rows, const Matrix *matrix, int group,
+                        Epilogue activation, Panel next);  // writes [num_rows][GROUP]

@@ -2,9 +2,9 @@
 // as they were, and spreads an outlier over its group, where it would have set a coarse scale for all the others.
 #pragma once
 
+#include "pool.h"
 #include "simd.h"
 
-#define GROUP 64
 #define GROUP_VECTORS (GROUP / LANES)
 
 // Signs in no order, so that a constant group is spread too, then a Hadamard transform. Lengths are kept.

@@ -10,6 +10,7 @@
 // With SHORT_SUMS, `dot_short` is a quicker `dot`: each half of a lane sums two products in 16 bits, and may wrap.
 // `add_halves` ends such a sum. With HAS_BFLOAT16, `dot_bfloat16` is `dot_pairs` for that format.
 // `join_halves` makes each lane of the low 16 bits of two.
+// `in_order` undoes the shuffle of `to_nearest_bytes`.
 // `swap_lanes` gives lane i the lane i ^ distance.
 #pragma once
 
@@ -34,6 +35,13 @@ typedef uint16_t HalfWords __attribute__((vector_size(4 * LANES)));
 INLINE void store_shorts(void *to, Ints x) {
     typedef uint16_t Shorts __attribute__((vector_size(2 * LANES), aligned(2)));
     *(Shorts *)to = __builtin_convertvector((Words)x, Shorts);
+}
+
+// 2 * LANES numbers in e4m3, each divided by FLOAT8_UNIT. Moved into float16's fields, subnormal ones stay right too.
+#define FLOAT8_UNIT 256
+INLINE void load_float8(Floats to[2], const void *from) {
+    HalfWords halves = (HalfWords)widen_bytes(from) << 7 & 0xbfff;
+    to[0] = load_halves(&halves), to[1] = load_halves((const uint16_t *)&halves + LANES);
 }
 
 // To the nearest cache, where `prefetch` stops at the second.

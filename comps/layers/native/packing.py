@@ -2,22 +2,27 @@
 
 import itertools
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, Protocol, cast
+from typing import Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
 
 from ...common.rpc.tensors import Array
-from ...kernels.api import Pointer, ffi
+from ...kernels.api import Pointer, constants, ffi
 from ...kernels.library import FORMATS, Kernels
 from ...kernels.memory import reserve
+from ...models.tensors.quantised_matrix import QuantisedMatrix
 from ..ops import Linear, Norm
+from .quantised import Coding, coding_of, pack_quantised
 
 Storage = Literal["stored", "float32", "bfloat16", "float16", "int8", "int4"]
-"""What a module's matrix is held as. A narrower type than the stored one rounds it."""
+"""What a module's matrix is held as. A narrower type than the stored one rounds it.
+
+A module that the checkpoint has quantised stays as it is, unless this is float32.
+"""
 
 _VALUES_PER_READ = 1 << 20
-_BITS = {"int8": 8, "int4": 4}
-_SHAPE = ("num_outputs", "num_inputs", "bits", "gated", "is_expert", "format")
+_ROUNDED = {"int8": {"bits": 8}, "int4": {"bits": 4, "scale_width": constants.GROUP, "format": constants.BFLOAT16}}
+_SHAPE = [name for name, _ in ffi.typeof("Matrix").fields if name != "data"]
 
 
 class Weights(Protocol):
@@ -34,11 +39,18 @@ class ExpertWeights(Weights, Protocol):
         """One matrix of a stack, as stored."""
 
 
+@runtime_checkable
+class QuantisedWeights(Protocol):
+    def is_quantised(self, name: str) -> bool: ...
+
+    def read_quantised(self, name: str, rows: range | None = None, expert: int | None = None) -> QuantisedMatrix: ...
+
+
 class _Unfilled(NamedTuple):
     matrix: Pointer
     linear: Linear
     dtype: np.dtype[Any] | None
-    """None if it is quantised."""
+    """None below 16 bits."""
 
     expert: int | None = None
     owner: Pointer = None
@@ -69,7 +81,7 @@ class Matrices:
 
     def fill(self) -> None:
         for unfilled in self._unfilled:
-            (self._fill if unfilled.expert is None else self._fill_expert)(unfilled)
+            self._fill(unfilled)
 
     def point_at(self, packed: Array) -> None:
         """Has the kernels read them from other memory, which the caller keeps alive. Not during a call."""
@@ -86,27 +98,30 @@ class Matrices:
 
     def _fill(self, unfilled: _Unfilled) -> None:
         """Reads a block of rows at a time, so that loading needs little more memory than its result."""
-        matrix, linear, dtype, *_ = unfilled
-        weights, step, done = self._weights, max(_VALUES_PER_READ // matrix.num_inputs, 64), 0
+        matrix, linear, dtype, expert, _ = unfilled
+        weights, done = self._weights, 0
         for module in linear.modules:
             name, vectors = f"{module}.weight", (f"{module}.bias", f"{module}.scale")
-            height = weights.shape(name)[0]
+            height = weights.shape(name)[-2]
+            step = max(_VALUES_PER_READ // matrix.num_inputs, 64) if expert is None else height
             for start in range(0, height, step):
                 rows = range(start, min(start + step, height))
                 biases, scales = (weights.read_rows(vector, rows) if vector in weights else None for vector in vectors)
-                block = np.asarray(weights.read_rows(name, rows), dtype)
-                self._kernels.pack(matrix, done + start, block, biases, scales)
+                if matrix.code == constants.ROTATED:
+                    block = _read(weights, name, rows, expert)
+                    self._kernels.pack(matrix, done + start, np.asarray(block, dtype), biases, scales)
+                else:
+                    stored = cast(QuantisedWeights, weights).read_quantised(name, rows, expert)
+                    pack_quantised(self._kernels, matrix, done + start, stored, biases, scales)
             done += height
-
-    def _fill_expert(self, unfilled: _Unfilled) -> None:
-        matrix, linear, dtype, expert, _ = unfilled
-        assert expert is not None
-        for index, module in enumerate(linear.modules):
-            block = cast(ExpertWeights, self._weights).read_expert(f"{module}.weight", expert)
-            self._kernels.pack(matrix, index * len(block), np.asarray(block, dtype))
 
 
 Filler = Callable[[Matrices], None]
+
+
+def _read(weights: Weights, name: str, rows: range, expert: int | None) -> Array:
+    """An expert is read whole."""
+    return weights.read_rows(name, rows) if expert is None else cast(ExpertWeights, weights).read_expert(name, expert)
 
 
 def _layer_of(unfilled: _Unfilled) -> str:
@@ -121,6 +136,7 @@ class Packer:
         self._vectors: list[Pointer] = []
         self._structs: list[Pointer] = []
         self._unfilled: list[_Unfilled] = []
+        self._codings: dict[str, Coding] = {}
 
     def read(self, name: str, *shape: int) -> Array:
         """A small tensor, as float32."""
@@ -147,18 +163,18 @@ class Packer:
         """The runs of its modules that can be one matrix."""
         if self.has_bounds(linear):
             return [Linear((module,)) for module in linear.modules]
-        return [Linear(tuple(modules)) for _, modules in itertools.groupby(linear.modules, self._storage)]
+        return [Linear(tuple(modules)) for _, modules in itertools.groupby(linear.modules, self._held_as)]
 
     def matrix(self, linear: Linear, num_inputs: int, gated: bool = False) -> Pointer:
-        """It is held as its first module asks, and has no data until `pack`."""
-        dtype = self._dtype(linear, lambda name: self._weights.read_rows(name, range(1)))
+        """Of one of `parts`. It has no data until `pack`."""
+        dtype = self._dtype(linear)
         self._structs.append(ffi.new("Matrix *", self._fields(linear, (), num_inputs, gated, dtype)))
         self._unfilled.append(_Unfilled(self._structs[-1], linear, dtype))
         return self._structs[-1]
 
     def expert_matrices(self, linear: Linear, count: int, num_inputs: int, gated: bool = False) -> Pointer:
         """An array with such a matrix for each expert."""
-        dtype = self._dtype(linear, lambda name: cast(ExpertWeights, self._weights).read_expert(name, 0))
+        dtype = self._dtype(linear, expert=0)
         matrices = ffi.new("Matrix[]", [self._fields(linear, (count,), num_inputs, gated, dtype)] * count)
         self._structs.append(matrices)
         self._unfilled += [_Unfilled(matrices + expert, linear, dtype, expert, matrices) for expert in range(count)]
@@ -168,14 +184,24 @@ class Packer:
         """Lays the matrices out in the order of their use, and has them filled. Returns the bytes of all weights."""
         memory = self._kernels.place([unfilled.matrix for unfilled in self._unfilled])
         fill(Matrices(self._kernels, self._weights, self._unfilled, memory))
-        del self._weights, self._unfilled  # the first may be whole tensors in memory
+        del self._weights, self._unfilled, self._codings  # the first may be whole tensors in memory
         return len(memory) + sum(map(ffi.sizeof, self._vectors))
 
-    def _dtype(self, linear: Linear, read_some: Callable[[str], Array]) -> np.dtype[Any] | None:
+    def _held_as(self, module: str) -> Storage | Coding:
+        weights, name, storage = self._weights, f"{module}.weight", self._storage(module)
+        if storage == "float32" or not isinstance(weights, QuantisedWeights) or not weights.is_quantised(name):
+            return storage
+        if module not in self._codings:
+            shape = self._weights.shape(name)
+            experts = range(shape[0]) if len(shape) == 3 else [None]
+            self._codings[module] = coding_of(weights.read_quantised(name, range(1), expert) for expert in experts)
+        return self._codings[module]
+
+    def _dtype(self, linear: Linear, expert: int | None = None) -> np.dtype[Any] | None:
         """Only float32 holds a mixture of types."""
-        if (storage := self._storage(linear.modules[0])) != "stored":
-            return None if storage in _BITS else np.dtype(storage)
-        dtypes = {read_some(f"{module}.weight").dtype for module in linear.modules}
+        if (held_as := self._held_as(linear.modules[0])) != "stored":
+            return None if isinstance(held_as, Coding) or held_as in _ROUNDED else np.dtype(held_as)
+        dtypes = {_read(self._weights, f"{module}.weight", range(1), expert).dtype for module in linear.modules}
         return dtypes.pop() if len(dtypes) == 1 else np.dtype(np.float32)
 
     def _fields(
@@ -187,6 +213,7 @@ class Packer:
         heights = [shape[-2] for shape in shapes]
         fields = {"num_outputs": heights[0] if gated else sum(heights), "num_inputs": num_inputs, "gated": gated}
         fields["is_expert"] = bool(stack)
-        if dtype is None:
-            return fields | {"bits": _BITS[self._storage(linear.modules[0])]}
-        return fields | {"bits": 8 * dtype.itemsize, "format": FORMATS[dtype]}
+        if dtype is not None:
+            return fields | {"bits": 8 * dtype.itemsize, "format": FORMATS[dtype]}
+        held_as = self._held_as(linear.modules[0])
+        return fields | (held_as.fields if isinstance(held_as, Coding) else _ROUNDED[held_as])

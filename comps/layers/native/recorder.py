@@ -45,7 +45,7 @@ class Recorder(FurtherOps[Value]):
         return target
 
     def mlp(self, x: Value, mlp: Mlp, norm: Norm | None = None, add_to: Value | None = None) -> Value:
-        if self._packer.has_bounds(mlp.up) or self._packer.has_bounds(mlp.down):
+        if self._packer.has_bounds(mlp.up) or self._packer.has_bounds(mlp.down) or len(self._packer.parts(mlp.up)) > 1:
             if len(mlp.up.modules) != 2:
                 raise ValueError(f"{mlp.up.modules[0]} has no gate, and only a gated MLP can have bounds")
             x = self.norm(x, norm) if norm else x
@@ -102,13 +102,15 @@ class Recorder(FurtherOps[Value]):
         spec, packer = mixture.spec, self._packer
         if not spec.num_active <= spec.count == scores.width:
             raise ValueError(f"{scores.width} scores cannot choose {spec.num_active} of {spec.count} experts")
-        up = packer.expert_matrices(mixture.mlp.up, spec.count, x.width, gated=True)
+        parts = packer.parts(mixture.mlp.up)
+        *gates, up = (packer.expert_matrices(part, spec.count, x.width, gated=len(parts) == 1) for part in parts)
         down = packer.expert_matrices(mixture.mlp.down, spec.count, up[0].num_outputs)
         routing = {"count": spec.count, "num_active": spec.num_active, "renormalises": spec.renormalises}
         if mixture.scales:
             routing["scales"] = packer.keep(packer.read(f"{mixture.scales}.weight", spec.count))
         values = {"source": x, "other": scores, "target": _target(down[0].num_outputs, add_to)}
         fields = {"activation": _activation(mixture.mlp.activation), "epilogue": _epilogue(add_to)}
+        fields |= {"gates": gates[0]} if gates else {}
         return self._note(constants.MIX, values, up=up, matrix=down, mixture=routing, **fields)
 
     def recur(self, x: Value, recurrence: Recurrence) -> Value:

@@ -12,6 +12,7 @@ INLINE Ints repeat_table(const void *table) { return _mm256_broadcastsi128_si256
 INLINE Floats load_halves(const void *from) { return _mm256_cvtph_ps(_mm_loadu_si128(from)); }
 INLINE Ints widen_bytes(const void *from) { return _mm256_cvtepi8_epi16(_mm_loadu_si128(from)); }
 INLINE Ints join_halves(Ints low, Ints high) { return _mm256_blend_epi16(low, _mm256_slli_epi32(high, 16), 0xaa); }
+INLINE Ints in_order(Ints x) { return _mm256_permutevar8x32_epi32(x, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)); }
 INLINE void store_ints(void *to, Ints x) { _mm256_storeu_si256(to, x); }
 
 INLINE Floats swap_lanes(Floats x, int distance) {

@@ -18,6 +18,10 @@ INLINE float total(Floats x) { return _mm512_reduce_add_ps(x); }
 INLINE int32_t total_of_ints(Ints x) { return _mm512_reduce_add_epi32(x); }
 INLINE Floats times_power_of_two(Floats x, Floats exponent) { return _mm512_scalef_ps(x, exponent); }
 
+INLINE Ints in_order(Ints x) {
+    return _mm512_permutexvar_epi32(_mm512_set_epi32(15, 11, 7, 3, 14, 10, 6, 2, 13, 9, 5, 1, 12, 8, 4, 0), x);
+}
+
 INLINE Floats where_less(Floats a, Floats b, Floats then, Floats otherwise) {
     return _mm512_mask_blend_ps(_mm512_cmp_ps_mask(a, b, _CMP_LT_OQ), otherwise, then);
 }

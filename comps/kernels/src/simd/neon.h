@@ -37,6 +37,7 @@ INLINE Ints dot_pairs(Ints sums, Ints a, Ints b) {
 
 INLINE Ints widen_bytes(const void *from) { return (Ints)vmovl_s8(vld1_s8(from)); }
 INLINE Ints join_halves(Ints low, Ints high) { return vsliq_n_s32(low, high, 16); }
+INLINE Ints in_order(Ints x) { return x; }
 INLINE Floats splat(float x) { return vdupq_n_f32(x); }
 INLINE Ints splat_int(int32_t x) { return vdupq_n_s32(x); }
 INLINE Floats load(const float *from) { return vld1q_f32(from); }
