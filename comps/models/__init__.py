@@ -1,9 +1,11 @@
 """Model families: each turns a checkpoint's configuration into a decoder spec, weight names and tiling."""
 
+import contextlib
 import dataclasses
 
 from ..common.errors import VlmeshError
 from ..common.settings import Float
+from .adapters.base import blaming_base
 from .checkpoint import Checkpoint
 from .config import Json, NoOpValues, refuse_unsupported, sections_of
 from .families import codeshell, idefics3, mllama
@@ -42,6 +44,18 @@ _UNSUPPORTED: NoOpValues = {"is_causal": (True,), "use_bidirectional_attention":
 
 
 def read_model(checkpoint: Checkpoint) -> Model:
+    if not (adapter := checkpoint.adapter):
+        return _read_model(checkpoint)
+    is_beside = adapter.location.folder == checkpoint.folder
+    with contextlib.nullcontext() if is_beside else blaming_base(adapter, checkpoint.base.name):
+        model = _read_model(checkpoint)
+    adapter.place(checkpoint, model)
+    if model.vision:
+        model.vision.is_adapted = bool(adapter.trained_pairs(model.vision.tensor_prefixes))
+    return model
+
+
+def _read_model(checkpoint: Checkpoint) -> Model:
     config = checkpoint.json("config.json")
     family = _find_family(config)
     sections = sections_of(config)

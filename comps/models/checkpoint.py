@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..common.errors import VlmeshError
@@ -57,7 +57,11 @@ class Checkpoint:
         adapter = Adapter.read(model, location)
         has_weights = (own.folder / "config.json").exists() and (own.has(own.weights_file) or own.is_ir)
         bare = own if has_weights else cls._at(find_base(adapter, base_revision, _find))
-        return cls(model, f"{_adapter_revision(adapter)}+{bare.revision}", bare.folder, bare.on_hub, adapter, bare)
+        return bare.with_adapter(adapter)
+
+    def with_adapter(self, adapter: Adapter) -> "Checkpoint":
+        revision = f"{_adapter_revision(adapter)}+{self.revision}"
+        return replace(self, name=adapter.name, revision=revision, adapter=adapter, _bare=self)
 
     @classmethod
     def _at(cls, location: Location) -> "Checkpoint":

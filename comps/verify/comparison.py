@@ -105,7 +105,7 @@ class Comparison:
         return Section(name, [Difference.of(part, ours[part], t) for part, t in theirs.items() if t is not None])
 
     def _recording(self) -> Path | None:
-        settings, beside = self._settings, self._checkpoint.folder / RECORDING
+        settings, beside = self._settings, self._checkpoint.parts[0].folder / RECORDING
         own_prompt = settings.prompt or settings.token_ids or settings.image
         if settings.reference is None:
             return beside if beside.exists() and not own_prompt else None
@@ -146,7 +146,7 @@ class Comparison:
         if window := served_window(reference.decoder_config(theirs), self._model.decoder):
             lengthen(prompt, window, self._model.decoder, theirs.json("config.json"))
             self.notes.append(f"It goes past the reference's window of {window}, since our context does.")
-        if theirs.folder.samefile(self._checkpoint.folder):
+        if theirs.folder.samefile(self._checkpoint.folder) and theirs.revision == self._checkpoint.revision:
             scratch = tempfile.mkdtemp(prefix="vlmesh-verify-")
             weakref.finalize(self, shutil.rmtree, scratch, ignore_errors=True)
             theirs, count = perturb(theirs, Path(scratch))

@@ -17,9 +17,8 @@ _FEATURES = ("pixel_values", "aspect_ratio_ids", "aspect_ratio_mask", "image_gri
 
 def image_inputs(checkpoint: Checkpoint, model: Any, prompt: Prompt, picture: Image) -> dict[str, Tensor]:
     """What the model's whole processor would add, which for some models needs torchvision."""
-    processor = transformers.AutoImageProcessor.from_pretrained(
-        checkpoint.folder, backend="pil", trust_remote_code=False
-    )
+    folder = next((part for part in checkpoint.parts if part.image_processor_config()), checkpoint).folder
+    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
     options = {"crop_to_patches": True} if model.config.model_type == "internvl" else {}
     features = processor([[picture]], return_tensors="pt", input_data_format="channels_last", **options)
     inputs = {name: features[name] for name in _FEATURES if name in features}

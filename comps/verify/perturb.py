@@ -51,7 +51,10 @@ def perturb(checkpoint: Checkpoint, folder: Path) -> tuple[Checkpoint, int]:
                 (folder / path.name).symlink_to(path.resolve())
     except (OSError, SafetensorError) as error:
         raise VlmeshError(f"cannot write varied weights to {folder}: {one_line(error)}") from None
-    return replace(Checkpoint.open(str(folder)), name=checkpoint.name), count
+    varied = Checkpoint.open(str(folder))
+    if checkpoint.adapter and not varied.adapter:
+        varied = varied.with_adapter(checkpoint.adapter)
+    return replace(varied, name=checkpoint.name), count
 
 
 def _is_alike(tensor: torch.Tensor, seen: set[bytes]) -> bool:

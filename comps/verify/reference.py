@@ -1,6 +1,7 @@
 """Runs a prompt through transformers, at float32. Code that a checkpoint ships is never run."""
 
 import contextlib
+import importlib.util
 from collections.abc import Iterator
 from typing import Any
 
@@ -34,6 +35,8 @@ def check_runnable(checkpoint: Checkpoint) -> None:
             f"transformers is no exact reference for {quantisation.method} weights, since it needs the format's own "
             "kernels, which round; verify the original checkpoint, or give --reference a dequantised copy of this one"
         )
+    if checkpoint.adapter and not importlib.util.find_spec("peft"):
+        raise VlmeshError(f"{checkpoint.name} is an adapter, and transformers needs `pip install peft` to run one")
 
 
 def decoder_config(checkpoint: Checkpoint) -> Json:
@@ -73,6 +76,8 @@ def _load(checkpoint: Checkpoint) -> Any:
     model, report = kind.from_pretrained(checkpoint.folder, output_loading_info=True, **options)
     if missing := sorted(report["missing_keys"]):
         raise VlmeshError(f"transformers finds no {missing[0]} in {checkpoint.name}; {_INSTEAD}")
+    if checkpoint.adapter and not hasattr(model, "peft_config"):  # one beside the weights has come with them
+        model.load_adapter(str(checkpoint.adapter.location.folder))
     if config.model_type == "mllama":
         follow_meta(model)
     return model.eval()

@@ -50,7 +50,7 @@ def merged_copy(folder, base, adapter):
     """The oracle for `random_adapter`: a copy of a plain base with its pairs added, in float32 and untied."""
     shutil.copytree(base, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
     tensors, pairs = {}, load_file(adapter / WEIGHTS)
-    for path in Path(base).glob("*.safetensors"):
+    for path in Path(base).glob("model*.safetensors"):
         with safe_open(path, "numpy") as file:
             tensors |= {name: file.get_tensor(name).astype(np.float32) for name in file.keys()}  # noqa: SIM118
     model, config = open_model(str(base))[1], json.loads((adapter / CONFIG).read_text())
@@ -99,5 +99,8 @@ def trained_adapter(folder, base, seed=0, num_steps=3, inputs=None, learning_rat
         torch.nn.functional.cross_entropy(logits[:, :-1].flatten(0, 1), ids[:, 1:].flatten()).backward()
         optimiser.step()
     model.save_pretrained(folder)
+    head = oracle.model.get_output_embeddings()
+    head = getattr(head, "base_layer", head)
+    head.weight = torch.nn.Parameter(head.weight.detach().clone())  # peft would merge into a tied embedding too
     oracle.model = model.merge_and_unload().eval()
     return oracle

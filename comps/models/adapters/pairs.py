@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from ...common.errors import VlmeshError
-from ..files.header import FLOAT_BYTES, StoredTensor
+from ..files.header import FLOATS, StoredTensor
 from .config import CONFIG_FILE, MERGE_IT, LoraConfig
 
 _WRAPPER = "base_model.model."
@@ -55,8 +55,8 @@ def sort_tensors(tensors: Mapping[str, StoredTensor], config: LoraConfig) -> Con
         if not (found := _HALF.fullmatch(path) or _COPY.fullmatch(path)):
             what = "adapts an embedding" if ".lora_embedding_" in name else "is no part of a LoRA pair"
             raise VlmeshError(f"tensor {name} {what}, and is not applied. {MERGE_IT}")
-        if tensor.dtype not in FLOAT_BYTES:
-            raise VlmeshError(f"tensor {name} is stored as {tensor.dtype}; only {', '.join(FLOAT_BYTES)} load")
+        if tensor.dtype not in FLOATS:
+            raise VlmeshError(f"tensor {name} is stored as {tensor.dtype}; only {', '.join(FLOATS)} load")
         key = module_key(found["module"])
         place, slot = (halves.setdefault(key, {}), found["half"]) if found.re is _HALF else (copies, key)
         if slot in place:

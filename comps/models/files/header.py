@@ -11,7 +11,7 @@ from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 from ...common.errors import VlmeshError
 
 _LONGEST = 100_000_000  # safetensors' own limit
-FLOAT_BYTES = {"F32": 4, "F16": 2, "BF16": 2}
+FLOATS = ("F32", "F16", "BF16")
 
 
 @dataclass(frozen=True)

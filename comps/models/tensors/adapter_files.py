@@ -6,12 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...common.errors import VlmeshError
-from ...common.rpc.tensors import BFLOAT16, Array
+from ...common.rpc.tensors import Array
 from ..adapters import Adapter
 from ..adapters.pairs import Pair
 from ..files.header import StoredTensor
-
-_TYPES = {"F32": np.dtype(np.float32), "F16": np.dtype(np.float16), "BF16": BFLOAT16}
+from .shards import TYPES
 
 
 class LowRank(NamedTuple):
@@ -26,7 +25,7 @@ class LowRank(NamedTuple):
 
 def read_rows(adapter: Adapter, tensor: StoredTensor, rows: range) -> Array:
     """As a matrix, in the stored type."""
-    dtype, width = _TYPES[tensor.dtype], math.prod(tensor.shape[1:])
+    dtype, width = TYPES[tensor.dtype], math.prod(tensor.shape[1:])
     row_bytes = width * dtype.itemsize
     data = adapter.stored_bytes(tensor, rows.start * row_bytes, rows.stop * row_bytes)
     return np.frombuffer(data, dtype).reshape(len(rows), width)

@@ -15,7 +15,6 @@ from ..checkpoint import Checkpoint
 from ..files.checksums import FileVersions
 from ..files.header import StoredTensor, read_header
 
-FLOATS = ("F32", "F16", "BF16")
 TYPES: dict[str, np.dtype[Any]] = {
     "F32": np.dtype(np.float32),
     "F16": np.dtype(np.float16),

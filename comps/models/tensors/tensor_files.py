@@ -11,11 +11,12 @@ from ...common.errors import VlmeshError
 from ...common.rpc.tensors import Array
 from ..checkpoint import Checkpoint
 from ..files.checksums import checksum
+from ..files.header import FLOATS
 from ..layer_spec import Shape
 from ..quantisation.settings import read_quantisation
 from ..quantisation.tensor_names import FOR_ACTIVATIONS, tensors_of, weight_of
 from .packed.matrix import PackedMatrix
-from .shards import BLOCK_BYTES, FLOATS, TYPES, Shards
+from .shards import BLOCK_BYTES, TYPES, Shards
 
 
 class TensorFiles:

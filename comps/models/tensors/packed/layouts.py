@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass, replace
 
+from ...files.header import FLOATS
 from ...quantisation.scheme import Scheme
 from ...quantisation.tensor_names import STACK_SCALES
-from ..shards import FLOATS, Shards
+from ..shards import Shards
 from .grid import Grid
 
 _WORDS, _FP8 = ("I32",), ("F8_E4M3",)
