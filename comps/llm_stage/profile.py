@@ -16,15 +16,19 @@ from .sampling.rules import Changes, Edits
 
 
 def measure_peak(runner: Runner, workload: Workload) -> int | None:
-    """None if the back end cannot tell, or if a step's size also depends on images or states. It voids the pool."""
+    """None if the back end cannot tell, or if a step's size also depends on images. It voids the pool."""
     spec, num_rows = runner.config.spec, most_rows(workload)
-    if runner.backend.peak_bytes() is None or spec.cross_layers or spec.is_recurrent:
+    if runner.backend.peak_bytes() is None or spec.cross_layers:
         return None
     num_sampled = most_logit_rows(workload)
-    runner.allocate(Pools(1, 1))
+    runner.allocate(Pools(1, 1, 1), to_profile=True)
     step = pb.Step(token_ids=[0] * num_rows, positions=[0] * num_rows)
-    for length in [num_rows - num_sampled + 1] + [1] * (num_sampled - 1):
-        step.chunks.append(trial_chunk(runner.config, length))
+    if spec.is_recurrent:  # a chunk for each row of logits would need a state for each, which the pool will hold
+        step.chunks.append(trial_chunk(runner.config, num_rows))
+        step.chunks[0].num_guesses = num_sampled - 1
+    else:
+        lengths = [num_rows - num_sampled + 1] + [1] * (num_sampled - 1)
+        step.chunks.extend(trial_chunk(runner.config, length) for length in lengths)
     hidden = np.ones((num_rows, runner.row_size), np.float32)
     if not runner.config.has_head:
         runner.forward(step, hidden)

@@ -37,10 +37,10 @@ class Runner:
         self.num_spare_blocks = _SPARE_BLOCKS if looks_ahead else 0
         """They follow the pool, and the scheduler does not know of them. Only a stage that looks ahead has any."""
 
-    def allocate(self, pools: Pools) -> None:
+    def allocate(self, pools: Pools, to_profile: bool = False) -> None:
         """Makes the pools, then runs two steps so that the first request does not pay for lazy set-up."""
         self.pools, self.contents = pools, LabelledPools(self.backend, self.config, pools)
-        self.backend.allocate(self._with_spares)
+        (self.backend.allocate_to_profile if to_profile else self.backend.allocate)(self._with_spares)
         for num_tokens in (8, 1):
             chunk = trial_chunk(self.config, num_tokens)
             step = pb.Step(chunks=[chunk], token_ids=[0] * num_tokens, positions=range(num_tokens))

@@ -140,6 +140,10 @@ class Backend(Protocol):
     def allocate(self, pools: Pools) -> None:
         """Makes the pools. Call it before `forward`."""
 
+    def allocate_to_profile(self, pools: Pools) -> None:
+        """For `peak_bytes` alone, so it may leave out what takes time but no more memory."""
+        self.allocate(pools)
+
     def forward(self, batch: Batch, hidden: Array) -> Array:
         """From float32 [rows, hidden size] to the same, or on the last stage to [logit rows, vocabulary].
 

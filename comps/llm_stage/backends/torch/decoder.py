@@ -4,6 +4,7 @@ A rank holds some of the heads, of the MLP's width and of the head's rows. Ranks
 """
 
 import functools
+import gc
 import logging
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -22,9 +23,8 @@ from ...sampling.logits import HostLogits, Logits
 from ...weights import StageWeights
 from ...weights.adapters import adapters_beside
 from ..base import Backend, BackendConfig, Batch, Stretch
-from .collectives import gather_logits
+from .collectives import all_succeed, gather_logits
 from .cross import ImageCache
-from .fallbacks import falling_back
 from .layers import Layers, load_layer
 from .low_ranks import load_low_ranks
 from .ops import WIDENED_VALUES, Memory, Observer, TorchOps, run_layers
@@ -76,32 +76,55 @@ class Decoder(Backend):
         self.works_in_background = self.takes_narrow_rows
 
     @torch.inference_mode()
-    def allocate(self, pools: Pools) -> None:
-        on_gpu, self.fused = self.device.type == "cuda", None
+    def allocate(self, pools: Pools, to_profile: bool = False) -> None:
+        self._drop_kernels()
         self._pools.tensors.clear()
         self.fallbacks: list[str] = []
         self._memory.caches.clear()
-        if on_gpu:  # else the old pool's memory would stay with torch, in a piece too small for the new one
-            torch.cuda.empty_cache()
+        if on_gpu := self.device.type == "cuda":
+            torch.cuda.empty_cache()  # else the old pool would stay with torch, in a piece too small for the new one
             torch.cuda.reset_peak_memory_stats(self.device)
         self._memory.caches |= self._pools.allocate(pools, self.device)
         if on_gpu and self._memory.caches:
             self.use_kernels()
+            self._capture(only_largest=to_profile)
+
+    def allocate_to_profile(self, pools: Pools) -> None:
+        self.allocate(pools, to_profile=True)
 
     @torch.inference_mode()
     def use_kernels(self) -> None:
-        """Until the next `allocate`. On a CPU they need Triton's interpreter."""
-        with falling_back("fused kernels", self.fallbacks):
+        """Until the next `allocate`, on all ranks or on none. On a CPU they need Triton's interpreter."""
+
+        def prepare() -> None:
             from .cuda.fused import Fused
-            from .cuda.graphs import CudaRecorder, reason_for_eager
 
             self.fused = Fused(self._config, self._memory, self._layers, self.fallbacks)
-        if not self.fused or self.device.type != "cuda":
+            if self.device.type == "cuda":
+                self.fused.warm_up()
+
+        if not all_succeed(prepare, "fused kernels", self.fallbacks, self._memory.num_ranks):
+            self.fused = None
+
+    def close(self) -> None:
+        self._drop_kernels()  # NCCL cannot end a group that a graph still uses
+
+    def _capture(self, only_largest: bool) -> None:
+        """The largest graphs have the working memory of all."""
+        if not self.fused:
             return
+        from .cuda.graphs import ROW_COUNTS, CudaRecorder, reason_for_eager
+
         if not (reason := reason_for_eager(self._config)):
-            self.fused.capture(CudaRecorder(self.device))
+            self.fused.capture(CudaRecorder(self.device), ROW_COUNTS[-1:] if only_largest else ROW_COUNTS)
         elif self._rank == 0:
             log.info("steps run without CUDA graphs, because of %s", reason)
+
+    def _drop_kernels(self) -> None:
+        if self.fused:
+            queued_work(self.device)()
+            self.fused = None
+            gc.collect()
 
     def forward(self, batch: Batch, hidden: Array) -> Array:
         return download(self._compute(batch, hidden), widen=self._config.has_head or not self.takes_narrow_rows)
@@ -117,9 +140,7 @@ class Decoder(Backend):
         return download(self._final_states)
 
     def peak_bytes(self) -> int | None:
-        """Of several ranks, this one need not be the fullest."""
-        alone_on_gpu = self.device.type == "cuda" and self._memory.num_ranks == 1
-        return torch.cuda.max_memory_reserved(self.device) if alone_on_gpu else None
+        return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None
 
     @torch.inference_mode()
     def copy_blocks(self, moves: Sequence[tuple[int, int]]) -> None:

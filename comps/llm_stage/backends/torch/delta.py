@@ -10,8 +10,9 @@ from torch.nn import functional
 from ....models.layer_spec import DeltaNet
 from ..base import Batch
 
+LENGTH_EPS = 1e-6
+
 _ROWS_AT_ONCE = 64
-_LENGTH_EPS = 1e-6
 
 
 class DeltaWeights(NamedTuple):
@@ -50,7 +51,7 @@ def _heads(convolved: Tensor, spec: DeltaNet) -> tuple[Tensor, Tensor, Tensor]:
     """Queries, keys and values, each [value heads, rows, width]."""
     both, values = convolved.split([spec.conv_size - spec.value_size, spec.value_size], dim=1)
     both = both.unflatten(1, (2, spec.num_key_heads, spec.key_dim))
-    both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + _LENGTH_EPS)
+    both = both * torch.rsqrt(both.square().sum(-1, keepdim=True) + LENGTH_EPS)
     queries, keys = both.repeat_interleave(spec.num_value_heads // spec.num_key_heads, dim=2).permute(1, 2, 0, 3)
     return queries * spec.key_dim**-0.5, keys, values.unflatten(1, (-1, spec.value_dim)).transpose(0, 1)
 

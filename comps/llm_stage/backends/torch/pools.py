@@ -10,7 +10,8 @@ from ....layers.transformer import Layer
 from ....models.layer_spec import DeltaNet, Shape
 from ....planning.pools import Pools
 
-_MIN_BLOCKS = 4  # for trial steps
+TRIAL_POOLS = Pools(4, 4, 2)
+"""The least that is allocated, which trial steps need."""
 
 
 class LayerPools:
@@ -42,10 +43,11 @@ class LayerPools:
         """Gives each layer's states as [slots, values], or its cache as [2, tokens, KV heads, head_dim]."""
         by_layer: dict[int, Tensor] = {}
         for (pool, shape), numbers in self._kinds.items():
+            count = max(getattr(pools, pool), getattr(TRIAL_POOLS, pool))
             if pool == "states":
-                views = tensor = torch.empty(len(numbers), pools.states, *shape, device=device)
+                views = tensor = torch.empty(len(numbers), count, *shape, device=device)
             else:
-                size = len(numbers), 2, max(getattr(pools, pool), _MIN_BLOCKS), self._block_size, *shape
+                size = len(numbers), 2, count, self._block_size, *shape
                 tensor = torch.empty(size, dtype=self._kv_dtype, device=device)
                 views = tensor.flatten(2, 3)
             self.tensors.append((pool, tensor))

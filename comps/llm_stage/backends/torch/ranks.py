@@ -93,11 +93,25 @@ class RankGroup(Decoder):
         for rank in self._others:
             rank.heard = time.monotonic()  # it has no heartbeat while it imports torch
 
-    def allocate(self, pools: Pools) -> None:
-        self._send(pools)
-        super().allocate(pools)
+    def allocate(self, pools: Pools, to_profile: bool = False) -> None:
+        self._send(worker.Allocation(pools, to_profile))
+        try:
+            super().allocate(pools, to_profile)
+        except Exception as error:
+            self._broken = f"a tensor-parallel stage could not get ready: {error}"
+            for rank in self._others:
+                if rank.orders.poll():
+                    rank.reply()  # which raises the cause, if that rank failed first
+            raise
         for number, lines in enumerate(self._replies(), 1):
             self.fallbacks += [f"{line} (rank {number})" for line in lines if line not in self.fallbacks]
+
+    def peak_bytes(self) -> int | None:
+        """Of the fullest rank."""
+        if (own := super().peak_bytes()) is None:
+            return None
+        self._send(worker.PeakQuery())
+        return max([own, *self._replies()])
 
     def export_units(self, stretches: Sequence[Stretch]) -> list[bytes]:
         """The ranks' parts of each, one after the other."""
@@ -146,13 +160,14 @@ class RankGroup(Decoder):
             rank.heartbeat.close()
             rank.copies.close()
         if distributed.is_initialized() and not self._broken:
+            super().close()
             distributed.destroy_process_group()
         for rank in self._others:
             rank.process.kill()
             rank.process.join()
         self._store_folder.cleanup()
 
-    def _send(self, order: str | Pools | Batch) -> None:
+    def _send(self, order: str | worker.Allocation | worker.PeakQuery | Batch) -> None:
         data = pickle.dumps(order)  # once for all, since a step may hold the states of images
         for rank in self._others:
             rank.orders.send_bytes(data)

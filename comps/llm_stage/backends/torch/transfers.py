@@ -54,6 +54,6 @@ def queued_work(device: torch.device) -> Callable[[], None]:
 
 
 @functools.cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
-    """Always the same, since torch keeps freed memory and a cuBLAS workspace for each stream."""
+def side_stream(device: torch.device, purpose: str = "copies") -> torch.cuda.Stream:
+    """Always the same for one purpose, since torch keeps freed memory and a cuBLAS workspace for each stream."""
     return torch.cuda.Stream(device)

@@ -11,6 +11,7 @@ import sys
 import threading
 import time
 from multiprocessing.connection import Connection
+from typing import NamedTuple
 
 import torch
 from torch import distributed
@@ -26,6 +27,15 @@ from .decoder import Decoder
 
 _BEAT_S = 0.5
 _GRACE_S = 2.0
+
+
+class Allocation(NamedTuple):
+    pools: Pools
+    to_profile: bool
+
+
+class PeakQuery:
+    pass
 
 
 def _beat(heartbeat: Connection) -> None:
@@ -63,9 +73,12 @@ def _serve(config: BackendConfig, rank: int, orders: Connection, copies: Connect
                 case str(store_path):
                     join_group(config.devices, rank, store_path)
                     orders.send(0)
-                case Pools() as pools:
-                    decoder.allocate(pools)
+                case Allocation(pools, to_profile):
+                    decoder.allocate(pools, to_profile)
                     orders.send(decoder.fallbacks)
+                case PeakQuery():
+                    orders.send(decoder.peak_bytes())
+    decoder.close()
     if distributed.is_initialized():
         distributed.destroy_process_group()
 

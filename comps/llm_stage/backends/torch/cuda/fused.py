@@ -4,140 +4,106 @@ The trials also compile and capture all that serving needs. What fails them is l
 """
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .....layers.branches import AttentionBranch
-from .....layers.features import features_of
-from ....rope import Rope
 from ....sampling.logits import Logits
 from ...base import BackendConfig, Batch
+from ..collectives import all_succeed
 from ..fallbacks import falling_back
 from ..layers import Layers
 from ..ops import Memory, TorchOps, run_layers
-from ..transfers import upload
 from .graphs import ROW_COUNTS, Graphs, Recorder
 from .logits import DeviceLogits, check_sampling
 from .ops import FusedOps
-from .tables import MAX_SHORT_ROWS, TableMaker, Tables
+from .tables import TableMaker, Tables
+from .tasks import Gpu
+from .trials import Trials, chunk_lengths
 
-_FEATURES = {"causal attention", "cross-attention", "sliding windows"}
-_INTERPRETED_GPU = (8, 100 << 10)  # its cores and shared memory
+_INTERPRETED_GPU = Gpu(8, 100 << 10)
 
 
 class Fused:
-    """It holds the addresses of the KV pool, whose first blocks its trials overwrite."""
+    """It holds the addresses of the pools, whose first units its trials overwrite."""
 
     def __init__(self, config: BackendConfig, memory: Memory, layers: Layers, fallbacks: list[str]) -> None:
-        """Raises if the kernels cannot be used."""
-        self._config, self._memory, self._layers = config, memory, layers
-        if lacking := features_of(config.spec) - _FEATURES:
-            raise NotImplementedError(f"they have no {min(lacking)}")
-        attention, *others = {a for a in config.spec.for_rank(memory.num_ranks).attentions.values() if a.has_cache}
-        if others:
-            raise NotImplementedError("they need all layers to attend alike")
-        self._rope = Rope(config.spec)
-        hardware = _INTERPRETED_GPU
-        if memory.device.type == "cuda":
-            card = torch.cuda.get_device_properties(memory.device)
-            hardware = (card.multi_processor_count, card.shared_memory_per_block_optin)
+        """Raises if the kernels cannot be used. It needs no other rank."""
+        self._memory, self._layers, self._fallbacks = memory, layers, fallbacks
+        self._alone = dataclasses.replace(memory, num_ranks=1)
+        specs = config.spec.for_rank(memory.num_ranks).layers
         widest = torch.promote_types(memory.dtype, getattr(torch, config.precision.kv_cache))
-        self._maker = TableMaker(attention, config.block_size, widest, *hardware)
+        self._maker = TableMaker(
+            [specs[n].mixer for n in config.layers], config.block_size, widest, _gpu(memory.device)
+        )
+        self._trials = Trials(config, self._alone, self._maker)
         self.graphs: Graphs | None = None
         self.on_device: Callable[[Tensor], Logits] | None = None
-        self._fallbacks = fallbacks
         self._check_kernels()
-        self._compile_image_norms()
         if config.has_head:
             with falling_back("sampling on the device", fallbacks):
                 check_sampling(memory.dtype, config.spec.vocab_size, memory.device)
                 self.on_device = DeviceLogits
 
-    def capture(self, record: Recorder, row_counts: tuple[int, ...] = ROW_COUNTS) -> None:
-        """The largest first, so that the others fit into its working memory."""
-        graphs = Graphs(self._maker, self._trial([1])[1])
-        with falling_back("CUDA graphs", self._fallbacks):
-            for count in reversed(row_counts):
-                self._capture(graphs, record, [1] * count)
-                if count > MAX_SHORT_ROWS:
-                    self._capture(graphs, record, [MAX_SHORT_ROWS + 1] + [1] * (count - MAX_SHORT_ROWS - 1))
+    def warm_up(self, row_counts: Sequence[int] = ROW_COUNTS) -> None:
+        """Compiles what any layer launches in a step of any size. It needs no other rank."""
+        trials = [self._trials.step(lengths) for lengths in chunk_lengths(row_counts)]
+        steps = [(FusedOps.for_step(self._alone, batch, self._maker), x) for batch, x in trials]
+        for layer, tensors in self._layers:  # once, since they may be offloaded
+            for ops, x in steps:
+                run_layers(ops, [(layer, tensors)], x.clone())
+            if layer.sees_images and isinstance(mixer := layer.mixer, AttentionBranch) and mixer.heads.query_norm:
+                ops.norm(x.new_zeros(1, mixer.heads.spec.head_dim), mixer.heads.query_norm)  # no other layer has it
+
+    def capture(self, record: Recorder, row_counts: Sequence[int] = ROW_COUNTS) -> None:
+        """All ranks together, which keep all graphs or none. The largest first, so that the others fit its memory."""
+        self.graphs, graphs = None, Graphs(self._maker, *self._trials.step([1]))
+        if all(self._capture(graphs, record, lengths) for lengths in chunk_lengths(reversed(row_counts))):
             self.graphs = graphs
 
     def run(self, batch: Batch, hidden: Tensor) -> tuple[TorchOps, Tensor]:
         """The layers' result, and operations for the head."""
         if self.graphs and (x := self.graphs.run(batch, hidden)) is not None:
             return FusedOps(self._memory, batch), x
-        ops = self._ops(self._memory, batch)
+        ops = FusedOps.for_step(self._memory, batch, self._maker)
         return ops, run_layers(ops, self._layers, hidden.to(self._memory.dtype, copy=True))
 
-    def _ops(self, memory: Memory, batch: Batch) -> FusedOps:
-        packed, room = self._maker.pack(batch)
-        return FusedOps(memory, batch, self._maker.unpack(upload(packed, memory.device), room))
-
     def _check_kernels(self) -> None:
-        """On one layer, since rounding adds up over many, and on this rank alone, which must not wait for others.
-
-        Some layers, such as Qwen2's first, magnify rounding. So the measure is how far torch's own lies from float32.
-        """
-        memory = dataclasses.replace(self._memory, num_ranks=1)
-        layer, tensors = next(pair for pair in self._layers if not pair[0].sees_images)
-        batch, x = self._trial([self._config.block_size + 5, 2])
-        ours = run_layers(self._ops(memory, batch), [(layer, tensors)], x.clone())
-        torchs, exact = (
-            run_layers(TorchOps(dataclasses.replace(memory, dtype=dtype), batch), [(layer, tensors)], x.to(dtype))
-            for dtype in (memory.dtype, torch.float32)
-        )
-        _compare(ours, exact, slack=2 * _error(torchs, exact))
-
-    def _compile_image_norms(self) -> None:
-        """The only kernels of a cross-attention layer that no other layer has."""
-        batch, x = self._trial([1])
-        ops = FusedOps(self._memory, batch)
+        """On the first layer of each kind."""
+        checked = set()
         for layer, tensors in self._layers:
-            if layer.sees_images and isinstance(mixer := layer.mixer, AttentionBranch) and mixer.heads.query_norm:
-                ops.enter(tensors)
-                ops.norm(x.new_zeros(1, mixer.heads.spec.head_dim), mixer.heads.query_norm)
+            if (kind := (layer.spec, *map(type, tensors.values()))) not in checked and not layer.sees_images:
+                checked.add(kind)
+                self._trials.check_layer(layer, tensors)
 
-    def _capture(self, graphs: Graphs, record: Recorder, lengths: list[int]) -> None:
-        batch, x = self._trial(lengths)
+    def _capture(self, graphs: Graphs, record: Recorder, lengths: list[int]) -> bool:
+        """A rank may give up only where no collective runs. Halfway through a step it would be out of step for good."""
+        batch, x = self._trials.step(lengths)
 
-        def run(tables: Tables, rows: Tensor) -> Tensor:
-            return run_layers(FusedOps(self._memory, batch, tables), self._layers, rows)
+        def run(memory: Memory, tables: Tables, side: Tensor, rows: Tensor) -> Tensor:
+            return run_layers(FusedOps(memory, batch, tables, side), self._layers, rows)
 
-        graphs.capture(record, batch, run)
-        replayed = graphs.run(batch, x)
+        if self._memory.num_ranks > 1:
+            self.run(batch, x)  # NCCL connects the ranks when it first meets a size
+        runs = (functools.partial(run, memory) for memory in (self._memory, self._alone))
+        if not self._together(lambda: graphs.capture(record, batch, x, *runs)):
+            return False
+        # On another step, which shows what the graph has kept of the first. The eager one comes second, since NCCL's
+        # time limit does not watch a graph, but does watch what waits behind it.
+        other = self._trials.step(lengths, seed=1)
+        replayed, (_, eager) = graphs.run(*other), self.run(*other)
         assert replayed is not None
-        _compare(replayed, self.run(batch, x)[1])
+        return self._together(lambda: self._trials.compare(replayed, eager))
 
-    def _trial(self, lengths: list[int]) -> tuple[Batch, Tensor]:
-        """Chunks that start their sequences. Those of one token are all the same, so they can share a block."""
-        size, memory = self._config.block_size, self._memory
-        tables = [[0] if length == 1 else [2 + i, 1][: -(-length // size)] for i, length in enumerate(lengths)]
-        positions = np.concatenate([np.arange(length) for length in lengths])
-        rows = np.random.default_rng(0).normal(0, 0.02, (max(lengths), self._config.spec.hidden_size))
-        cos, sin = self._rope(positions)
-        batch = Batch(
-            cos,
-            sin,
-            num_past=np.zeros(len(lengths), np.int32),
-            row_starts=np.cumsum([0, *lengths], dtype=np.int32),
-            block_ids=np.concatenate(tables, dtype=np.int32),
-            block_starts=np.cumsum([0, *map(len, tables)], dtype=np.int32),
-            window_block_ids=np.concatenate(tables, dtype=np.int32),
-            logit_rows=np.empty(0, np.int32),
-        )
-        return batch, torch.from_numpy(rows[positions]).to(memory.device, memory.dtype)
+    def _together(self, work: Callable[[], None]) -> bool:
+        return all_succeed(work, "CUDA graphs", self._fallbacks, self._memory.num_ranks)
 
 
-def _error(ours: Tensor, expected: Tensor) -> float:
-    return float(((ours.float() - expected.float()).norm(dim=1) / expected.float().norm(dim=1).clamp_min(1e-12)).max())
-
-
-def _compare(ours: Tensor, expected: Tensor, slack: float = 0) -> None:
-    """Other shapes pick other kernels, which round differently."""
-    tolerance = 1e-4 if ours.dtype == torch.float32 else 5e-2
-    if not (error := _error(ours, expected)) <= tolerance + slack:
-        raise ArithmeticError(f"a trial step is off by {error:.2g}")
+def _gpu(device: torch.device) -> Gpu:
+    if device.type != "cuda":
+        return _INTERPRETED_GPU
+    card = torch.cuda.get_device_properties(device)
+    return Gpu(card.multi_processor_count, card.shared_memory_per_block_optin)

@@ -1,7 +1,7 @@
 """CUDA graphs for small steps, where launching the kernels one by one takes longer than running them.
 
 A graph has fixed shapes, so a step's tables are padded to the next of a few sizes. Contexts of any length fit, since
-they are only numbers in the tables. All graphs read the same two tensors.
+they are only numbers in the tables. All graphs read the same three tensors: tables, hidden states and side rows.
 """
 
 import gc
@@ -12,15 +12,20 @@ import torch
 from torch import Tensor
 
 from ...base import BackendConfig, Batch
-from ..transfers import side_stream, upload_into
-from .tables import MAX_SHORT_ROWS, Room, TableMaker, Tables
+from ..transfers import side_stream, upload, upload_into
+from .tables import Layout, Room, TableMaker, Tables
+from .tasks import MAX_SHORT_ROWS
 
 ROW_COUNTS = (1, 2, 4, 8, 16, 24, 32, 48, 64, 96, 128, 192, 256, 320, 384, 448, 512)
 
 _MAX_BLOCK_IDS = 1 << 20
 
-Recorder = Callable[[Callable[[], object]], Callable[[], object]]
-"""From a function to one that repeats its work on the same tensors."""
+Work = Callable[[], object]
+Recorder = Callable[[Work, Work], Work]
+"""From a function to one that repeats its work on the same tensors. It may run only the second, a rehearsal."""
+
+Run = Callable[[Tables, Tensor, Tensor], Tensor]
+"""From the tables, the side rows and the hidden states to the layers' result."""
 
 
 def reason_for_eager(config: BackendConfig) -> str:
@@ -29,8 +34,6 @@ def reason_for_eager(config: BackendConfig) -> str:
         return "--enforce-eager"
     if config.num_offloaded_layers:  # their copies take far longer than any launch
         return "offloaded layers"
-    if len(config.devices) > 1:  # a rank whose capture failed would leave the others waiting in a collective
-        return "tensor parallelism"
     return ""
 
 
@@ -38,17 +41,18 @@ class CudaRecorder:
     """Its graphs share their working memory, since they run one at a time and leave nothing in it."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream = side_stream(device)
+        self._stream = side_stream(device, "captures")
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, work: Callable[[], object]) -> Callable[[], object]:
+    def __call__(self, work: Work, rehearsal: Work) -> Work:
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(main)
         collects = gc.isenabled()
         gc.disable()  # freeing an earlier graph in the middle of a capture would void it
         try:
             with torch.cuda.stream(self._stream):
-                work()  # compiling and cuBLAS's set-up cannot be captured
+                rehearsal()  # cuBLAS's set-up for this stream cannot be captured
+                self._stream.synchronize()
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     work()
@@ -62,39 +66,45 @@ class CudaRecorder:
 
 
 class Graphs:
-    def __init__(self, maker: TableMaker, like: Tensor) -> None:
-        """`like` is any hidden states."""
-        self._maker = maker
-        self._rows = like.new_zeros(ROW_COUNTS[-1], like.shape[1])
-        size = maker.size(maker.room_for(ROW_COUNTS[-1], has_prompts=True)) + _MAX_BLOCK_IDS
-        self._packed = like.new_zeros(size, dtype=torch.int32)
-        self._replays: dict[Room, Callable[[], object]] = {}
+    def __init__(self, maker: TableMaker, batch: Batch, x: Tensor) -> None:
+        """Takes the widths from any small step."""
+        self._maker, most = maker, ROW_COUNTS[-1]
+        self._rows = x.new_zeros(most, x.shape[1])
+        self._side = x.new_zeros(most, 0 if batch.side is None else batch.side.shape[1])
+        size = len(maker.pack(batch, Room(most, has_prompts=True))[0]) + _MAX_BLOCK_IDS
+        self._packed = x.new_zeros(size, dtype=torch.int32)
+        self._replays: dict[Room, Work] = {}
 
-    def capture(self, record: Recorder, batch: Batch, run: Callable[[Tables, Tensor], Tensor]) -> None:
+    def capture(self, record: Recorder, batch: Batch, x: Tensor, run: Run, rehearse: Run) -> None:
         """Captures the size that this step takes."""
         room = self._room(batch)
         assert room
-        self._load(batch, room)
-        rows, tables = self._rows[: room.num_rows], self._maker.unpack(self._packed, room)
-        self._replays[room] = record(lambda: rows.copy_(run(tables, rows)))
+        tables = self._maker.unpack(self._packed, self._load(batch, x, room))
+        side, rows = self._side[: room.num_rows], self._rows[: room.num_rows]
+        self._replays[room] = record(lambda: rows.copy_(run(tables, side, rows)), lambda: rehearse(tables, side, rows))
 
     def run(self, batch: Batch, x: Tensor) -> Tensor | None:
-        """The result is valid until the next call. None if no graph fits."""
+        """The result is valid until the next call. None if no graph fits, which all ranks find alike."""
         if (room := self._room(batch)) is None or room not in self._replays:
             return None
-        self._load(batch, room)
-        rows = self._rows[: len(x)].copy_(x)
+        self._load(batch, x, room)
         self._replays[room]()
-        return rows
+        return self._rows[: len(x)]
 
     def _room(self, batch: Batch) -> Room | None:
-        """Images differ in size and number, so a step that attends to any has no fixed shape."""
-        num_rows = len(batch.cos)
-        if batch.views or batch.new_images or num_rows > ROW_COUNTS[-1] or len(batch.block_ids) > _MAX_BLOCK_IDS:
+        """Images differ in size and number, so a step with cross-attention to any has no fixed shape."""
+        num_rows, num_block_ids = len(batch.cos), len(batch.block_ids) + len(batch.window_block_ids)
+        if batch.views or batch.new_images or num_rows > ROW_COUNTS[-1] or num_block_ids > _MAX_BLOCK_IDS:
             return None
         has_prompts = bool(np.diff(batch.row_starts).max() > MAX_SHORT_ROWS)
-        return self._maker.room_for(next(count for count in ROW_COUNTS if count >= num_rows), has_prompts)
+        return Room(next(count for count in ROW_COUNTS if count >= num_rows), has_prompts)
 
-    def _load(self, batch: Batch, room: Room) -> None:
-        packed, _ = self._maker.pack(batch, room)
+    def _load(self, batch: Batch, x: Tensor, room: Room) -> Layout:
+        packed, layout = self._maker.pack(batch, room)
         upload_into(self._packed[: len(packed)], packed)
+        self._rows[: len(x)] = x
+        self._rows[len(x) : room.num_rows].zero_()  # else padding would be fed its own results, until they overflow
+        if batch.side is not None:
+            self._side[: len(x)] = upload(batch.side, x.device)
+            self._side[len(x) : room.num_rows].zero_()
+        return layout

@@ -1,24 +1,36 @@
 """The layers' operations in our kernels. Matrix products stay torch's."""
 
+import torch
 from torch import Tensor
 
-from .....layers.ops import Heads, Linear, Mlp, Norm
+from .....layers.ops import Heads, Linear, Mlp, Norm, Recurrence
 from ...base import Batch
 from ..ops import Memory, TorchOps
-from .kernels import attention, cache, rows
-from .tables import Tables
+from ..transfers import upload
+from .kernels import attention, cache, delta, rows
+from .tables import TableMaker, Tables
+from .tasks import Reach
+
+_DELTA_MODULES = ("conv_q", "conv_k", "conv_v", "decay_log", "decay_bias", "delta_norm")
 
 
 class FusedOps(TorchOps):
-    """It takes all that it knows of the text from the tables, so a CUDA graph can repeat it for another step."""
+    """All that it knows of the text is in the tables and the side rows, so a graph can repeat it for another step."""
 
-    def __init__(self, memory: Memory, batch: Batch, tables: Tables | None = None) -> None:
-        """The head needs no tables."""
+    def __init__(self, memory: Memory, batch: Batch, tables: Tables | None = None, side: Tensor | None = None) -> None:
+        """The head needs no tables. `side` takes the place of the batch's side rows."""
         super().__init__(memory, batch)
         self._tables = tables
+        if side is not None:
+            self._side = side
+
+    @classmethod
+    def for_step(cls, memory: Memory, batch: Batch, maker: TableMaker) -> "FusedOps":
+        packed, layout = maker.pack(batch)
+        return cls(memory, batch, maker.unpack(upload(packed, memory.device), layout))
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
-        return rows.norm(x, *self._weights(norm.module), norm.spec.eps)
+        return rows.norm(x, *self._weights(norm.module), norm.spec)
 
     def linear(self, x: Tensor, linear: Linear, norm: Norm | None = None, add_to: Tensor | None = None) -> Tensor:
         if self._memory.num_ranks > 1:
@@ -30,11 +42,25 @@ class FusedOps(TorchOps):
         return self.linear(inner, mlp.down, add_to=add_to)
 
     def attend(self, qkv: Tensor, heads: Heads) -> Tensor:
-        tables, pages = self._tables, self._memory.caches[heads.layer]
+        tables, spec = self._tables, heads.spec
         assert tables
-        gains = [self._weights(norm.module)[0] for norm in (heads.query_norm, heads.key_norm) if norm]
-        cache.fill_cache(qkv, pages, tables.slots, tables.rope, heads.spec, gains)
-        return attention.attend(qkv, pages, tables.tasks, heads.spec, self._memory.block_size, *tables.tilings)
+        pages = self._memory.caches[heads.layer if spec.kv_from is None else spec.kv_from]
+        norms = [norm for norm in (heads.query_norm, heads.key_norm) if norm]
+        if spec.norm_spans_heads:
+            for norm, start, size in zip(norms, (0, spec.query_size), (spec.query_size, spec.key_size), strict=False):
+                qkv[:, start : start + size] = self.norm(qkv[:, start : start + size], norm)
+        gains = [] if spec.norm_spans_heads else [self._weights(norm.module)[0] for norm in norms]
+        queries = cache.fill_cache(qkv, pages, tables.places[bool(spec.window)], spec, gains)
+        return attention.attend(queries, pages, tables.tasks[Reach.of(spec)], spec, self._memory.block_size)
+
+    def recur(self, x: Tensor, recurrence: Recurrence) -> Tensor:
+        tables, states = self._tables, self._memory.caches[recurrence.layer]
+        assert tables and tables.chunks
+        weights = [self._weights(module)[0] for module in _DELTA_MODULES]
+        return delta.recur(x, recurrence.spec, weights, states, tables.chunks, tables.count)
+
+    def side(self, columns: range) -> Tensor:
+        return super().side(columns).clone(memory_format=torch.contiguous_format)
 
     def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
         if add_to is None or bias is not None:

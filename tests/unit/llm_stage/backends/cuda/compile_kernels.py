@@ -1,63 +1,133 @@
-"""Compiles each kernel that a layer of a real size launches, for GPUs that need not be here. It prints what it made."""
+"""Compiles each kernel that layers of real sizes launch, for GPUs that need not be here.
+
+It prints a line of JSON for each. With --all it also takes `FURTHER_LAYERS`.
+"""
+
+import dataclasses
+import functools
+import json
+import re
+import subprocess
+import sys
+import tempfile
 
 import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
-from triton.runtime.jit import JITFunction
+from triton.runtime.jit import mangle_type
 
+from support.gpu import batch_of, intercepting
 from vlmesh.layers.transformer import Layer
-from vlmesh.llm_stage.backends.base import Batch
 from vlmesh.llm_stage.backends.torch.cuda.kernels import gumbel
 from vlmesh.llm_stage.backends.torch.cuda.ops import FusedOps
-from vlmesh.llm_stage.backends.torch.cuda.tables import TableMaker
+from vlmesh.llm_stage.backends.torch.cuda.tables import Room, TableMaker
+from vlmesh.llm_stage.backends.torch.cuda.tasks import Gpu
+from vlmesh.llm_stage.backends.torch.layers import key_of
 from vlmesh.llm_stage.backends.torch.ops import Memory
-from vlmesh.models.layer_spec import Attention, Dense, LayerSpec, NormSpec
+from vlmesh.models.layer_spec import Attention, DeltaNet, Dense, LayerSpec, NormSpec
 
-TYPES = {torch.bfloat16: "*bf16", torch.float32: "*fp32", torch.int32: "*i32", torch.int64: "*i64", torch.int8: "*i8"}
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run sm_80's code, and have the least
-NORM = NormSpec("rms", 1e-6)
-SPEC = LayerSpec(4096, NORM, Attention(32, 8, 128, qk_norm=NORM), Dense(12288))
-
-
-def compile_only(architecture):
-    done = set()
-
-    def run(kernel, *arguments, grid, warmup, **options):
-        signature, constants, aligned = {}, {}, {}
-        for index, (parameter, value) in enumerate(zip(kernel.params, arguments, strict=True)):
-            if isinstance(value, torch.Tensor):
-                signature[parameter.name], aligned[index,] = TYPES[value.dtype], [["tt.divisibility", 16]]
-            elif parameter.is_constexpr or value is None:
-                signature[parameter.name], constants[parameter.name] = "constexpr", value
-            else:
-                signature[parameter.name] = "i32"
-        if (key := str((kernel.__name__, signature, constants))) not in done:
-            done.add(key)
-            source = ASTSource(kernel, signature, constants, aligned)
-            made = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=options)
-            assert made.metadata.shared <= SHARED_BYTES[architecture], (key, made.metadata.shared)
-            print(f"sm_{architecture}", kernel.__name__, "wgmma" * ("wgmma" in made.asm["ptx"]), made.metadata.shared)
-
-    JITFunction.run = run
+NORM, PLUS_ONE = NormSpec("rms", 1e-6), NormSpec("rms", 1e-6, plus_one=True)
 
 
 def empty(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-for architecture, shared_bytes in SHARED_BYTES.items():
-    compile_only(architecture)
-    shapes = {"q+k+v": (6144, 4096), "out": (4096, 4096), "gate+up": (24576, 4096), "down": (4096, 12288)}
-    shapes |= {"attention_norm": (4096,), "mlp_norm": (4096,), "q_norm": (128,), "k_norm": (128,)}
-    maker = TableMaker(SPEC.mixer, 32, torch.bfloat16, 132, shared_bytes)
-    memory = Memory(torch.device("meta"), torch.bfloat16, 1, 32, None, {0: empty(2, 64, 8, 128)})
+def tensors_of(layer):
+    shapes = {layer.prefix + name.removesuffix(".weight"): shape for name, shape in layer.spec.shapes().items()}
+    tensors = {f"{key_of(module)}.weight": empty(*shape) for module, shape in shapes.items()}
+    for linear in layer.linears:
+        tensors[f"{key_of(*linear.modules)}.weight"] = torch.cat([empty(*shapes[m]) for m in linear.modules], -2)
+    return tensors
+
+
+def run_layer(spec, gpu):
+    mixer, layer = spec.mixer, Layer(spec, 0)
+    if isinstance(mixer, DeltaNet):
+        cache, rope = empty(2, mixer.state_values, dtype=torch.float32), range(64)
+    else:
+        cache, rope = empty(2, 64, mixer.num_kv_heads, mixer.head_dim), range(mixer.rope_columns.stop)
+    states = dict.fromkeys(("states_in", "states_out", "num_lasting"), np.ones(1, np.int32))
+    batch = batch_of([0], [1], [[0]], rope, window_block_ids=np.zeros(1, np.int32), **states)
+    batch = dataclasses.replace(batch, cos=batch.cos[:, : rope.stop], sin=batch.sin[:, : rope.stop])
+    maker = TableMaker([mixer], 32, torch.bfloat16, gpu)
     for num_rows in (1, 512):
-        room = maker.room_for(num_rows, has_prompts=True)
-        tables = maker.unpack(empty(maker.size(room) + 4, dtype=torch.int32), room)
-        ops = FusedOps(memory, Batch(*[np.empty(0)] * 7), tables)
-        ops.enter({f"{name}.weight": empty(*shape) for name, shape in shapes.items()})
-        Layer(SPEC, 0)(ops, empty(num_rows, 4096))
+        packed, layout = maker.pack(batch, Room(num_rows, has_prompts=True))
+        tables = maker.unpack(empty(len(packed), dtype=torch.int32), layout)
+        ops = FusedOps(Memory(cache.device, torch.bfloat16, 1, 32, None, {0: cache}), batch, tables)
+        ops.enter(tensors_of(layer))
+        layer(ops, empty(num_rows, spec.hidden_size))
+
+
+def sample(gpu):
     floats = empty(1, 3, dtype=torch.float32)
     gumbel.pick(empty(1, 151936), empty(1, 3, dtype=torch.int64), floats, floats)
+
+
+def gemma(hidden_size, norm, *heads, **more):
+    mixer = Attention(*heads, qk_norm=norm, two_way_images=True, **more)
+    return LayerSpec(hidden_size, norm, mixer, Dense(4 * hidden_size, "gelu_tanh"), norm_places="both")
+
+
+def qwen(norm, mixer):
+    return LayerSpec(4096, norm, mixer, Dense(12288))
+
+
+LAYERS = {
+    "Qwen3-VL-8B": qwen(NORM, Attention(32, 8, 128, qk_norm=NORM)),
+    "Qwen3.5-9B recurrent": qwen(PLUS_ONE, DeltaNet(16, 32, 128, 128, 4, 1e-6)),
+    "Gemma 4 31B full": gemma(5376, NORM, 32, 4, 512, rope=range(256, 768), value_norm=True, values_are_keys=True),
+}
+FURTHER_LAYERS = {
+    "Qwen3.5-9B full": qwen(PLUS_ONE, Attention(16, 4, 256, qk_norm=PLUS_ONE, rope=range(64), output_gate=True)),
+    "Gemma 3 4B sliding": gemma(2560, PLUS_ONE, 8, 4, 256, window=1024),
+    "Gemma 3 27B sliding": gemma(5376, PLUS_ONE, 32, 16, 128, window=1024),
+    "Gemma 4 E2B shared": gemma(1536, NORM, 8, 1, 256, window=512, kv_from=0),
+}
+
+
+def compile_for(architecture, launch):
+    signature, constants, aligned = {}, {}, {}
+    given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.options
+    for index, parameter in enumerate(launch.kernel.params):
+        if (value := given.pop(parameter.name)) is None or parameter.is_constexpr:
+            signature[parameter.name], constants[parameter.name] = "constexpr", value
+        else:
+            signature[parameter.name] = mangle_type(value)
+            if isinstance(value, torch.Tensor):
+                aligned[index,] = [["tt.divisibility", 16]]
+    source = ASTSource(launch.kernel, signature, constants, aligned)
+    made = triton.compile(source, target=GPUTarget("cuda", architecture, 32), options=given)
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(made.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
+    return {
+        "spare_shared_bytes": SHARED_BYTES[architecture] - made.metadata.shared,
+        "registers": registers,
+        "spilled_bytes": spilled,
+        "wgmma": "wgmma" in made.asm["ptx"],
+    }
+
+
+def main(layers):
+    cases = {name: functools.partial(run_layer, spec) for name, spec in layers.items()} | {"sampling": sample}
+    for architecture, shared_bytes in SHARED_BYTES.items():
+        done = set()
+        for case, run in cases.items():
+            launched = []
+            with intercepting(launched.append):
+                run(Gpu(132, shared_bytes))
+            for launch in launched:
+                if launch.variant not in done:
+                    done.add(launch.variant)
+                    made = compile_for(architecture, launch)
+                    print(json.dumps({"sm": architecture, "case": case, "kernel": launch.name} | made), flush=True)
+
+
+if __name__ == "__main__":
+    main(LAYERS | FURTHER_LAYERS if "--all" in sys.argv else LAYERS)

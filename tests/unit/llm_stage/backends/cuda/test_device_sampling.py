@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from support.gpu import ANYWHERE, DEVICE
+from support.gpu import ANYWHERE, DEVICE, launches
 from vlmesh.llm_stage.backends.torch.cuda.logits import DeviceLogits
 from vlmesh.llm_stage.sampling.logits import HostLogits, Pick, Score
 from vlmesh.llm_stage.sampling.rules import RuleState
@@ -38,6 +38,7 @@ def random_rows():
     return np.random.default_rng(0).normal(0, 2.5, (NUM_ROWS, VOCAB_SIZE))
 
 
+@launches("gumbel._pick")
 @pytest.mark.parametrize("ties", [False, True])
 def test_it_picks_the_hosts_tokens(ties):
     ours, hosts = both(random_rows().round() if ties else random_rows(), torch.float16 if ties else torch.float32)

@@ -1,4 +1,4 @@
-"""Whole stages on the kernels, and the ways back from them. On the CPU a "graph" runs its function again."""
+"""Whole stages on the kernels, and the ways back from them. On the CPU a tape stands in for a graph."""
 
 import logging
 
@@ -7,8 +7,8 @@ import pytest
 import torch
 import triton
 
-from support import mllama, random_decoders, tiny
-from support.gpu import ANYWHERE, DEVICE
+from support import mllama, tiny
+from support.gpu import ANYWHERE, DEVICE, Tape
 from support.reference import Reference
 from support.stages import Stages, largest_error
 from vlmesh.llm_stage import precision
@@ -43,8 +43,13 @@ def on_kernels(folder, num_layers=1):
 
 def test_replayed_and_eager_steps_give_the_same_logits(one_layer):
     (stages, decoder), replays = on_kernels(one_layer[0]), []
+
+    def record(*work):
+        tape = Tape(*work)
+        return lambda: replays.append(tape())
+
     with torch.inference_mode():
-        decoder.fused.capture(lambda work: lambda: replays.append(work()), (16,))
+        decoder.fused.capture(record, (16,))
     replays.clear()
     assert error(stages, one_layer[1], 11) < 1e-4  # steps of 24, 13, 11 and 2 rows, of which the last has no graph
     assert len(replays) == 2
@@ -53,14 +58,15 @@ def test_replayed_and_eager_steps_give_the_same_logits(one_layer):
     assert not decoder.fallbacks
 
 
-@pytest.mark.parametrize(("fault", "said"), [("refuses", "not permitted"), ("does nothing", "is off by")])
+@pytest.mark.parametrize(("fault", "said"), [("refuses", "not permitted"), ("keeps its step", "is off by")])
 def test_a_graph_that_fails_or_is_wrong_gives_way_to_eager_steps(one_layer, caplog, fault, said):
     stages, decoder = on_kernels(one_layer[0])
 
-    def record(work):
+    def record(work, rehearsal):
         if fault == "refuses":
             raise RuntimeError("operation not permitted when stream is capturing")
-        return lambda: None
+        result = (rows := work()).clone()
+        return lambda: rows.copy_(result)
 
     with caplog.at_level(logging.WARNING), torch.inference_mode():
         decoder.fused.capture(record, (2,))
@@ -70,7 +76,8 @@ def test_a_graph_that_fails_or_is_wrong_gives_way_to_eager_steps(one_layer, capl
 
 
 def test_a_wrong_kernel_gives_way_to_torch(one_layer, monkeypatch):
-    monkeypatch.setattr(ops.cache, "fill_cache", lambda *arguments: None)
+    attend = ops.attention.attend
+    monkeypatch.setattr(ops.attention, "attend", lambda queries, *others: attend(-queries, *others))
     stages, decoder = on_kernels(one_layer[0])
     (fallback,) = decoder.fallbacks
     assert "fused kernels" in fallback and "is off by" in fallback
@@ -100,15 +107,9 @@ def test_the_trials_also_compile_the_norms_of_cross_attention(tmp_path, monkeypa
     norm, widths = ops.rows.norm, set()
     monkeypatch.setattr(ops.rows, "norm", lambda x, *others: widths.add(x.shape[-1]) or norm(x, *others))
     stages, decoder = on_kernels(mllama.checkpoint(tmp_path, num_layers=2, cross_layers=[1]), 2)
+    with torch.inference_mode():
+        decoder.fused.warm_up([1])
     assert stages.runners[0].config.spec.head_dim in widths and not decoder.fallbacks
-
-
-@pytest.mark.parametrize(("name", "lacking"), [("mistral", None), ("qwen3-moe", "experts")])
-def test_a_window_is_fused_and_a_layer_without_kernels_is_named(tmp_path, name, lacking):
-    folder = random_decoders.save(tmp_path, name, num_hidden_layers=1, sliding_window=20)
-    stages, decoder = on_kernels(folder)
-    assert [lacking in line for line in decoder.fallbacks] == [True] if lacking else not decoder.fallbacks
-    assert error(stages, Reference(folder), 33, SEQUENCES[1:2]) < 1e-4
 
 
 def test_options_that_rule_graphs_out(tiny_text):

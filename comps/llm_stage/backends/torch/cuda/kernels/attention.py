@@ -1,4 +1,4 @@
-"""Causal attention that reads the KV pages where they lie.
+"""Attention that reads the KV pages where they lie.
 
 One program takes one task and one KV head. A task is a tile of one chunk's rows and a stretch of its context, and the
 query heads that share the KV head count as further rows, so each key is read once. A prompt's tiles are tall and take
@@ -21,7 +21,10 @@ TASK_FIELDS = tl.constexpr(6)
 the step's; the first token of its stretch, and the end."""
 
 PART_FIELDS = tl.constexpr(3)
-"""For each row: its first task, its number of tasks (0 if its tile is tall), and its place within the tile."""
+"""For each row: its first task, its number of tasks (0 for padding), and its place within the tile."""
+
+IS_TALL = tl.constexpr(-1)
+"""In place of the number of tasks."""
 
 MAX_PARTS = 32
 TOKEN_STEP = 128
@@ -39,10 +42,10 @@ class Tiling(NamedTuple):
     num_stages: int
 
 
-def tilings(spec: Attention, dtype: torch.dtype, shared_bytes: int) -> tuple[Tiling, Tiling]:
+def tilings(group: int, head_dim: int, dtype: torch.dtype, shared_bytes: int) -> tuple[Tiling, Tiling]:
     """The short one and the tall one, for a GPU whose programs may each have this much shared memory."""
-    group = triton.next_power_of_2(spec.num_heads // spec.num_kv_heads)
-    head_bytes = _padded(spec) * dtype.itemsize
+    group = triton.next_power_of_2(group)
+    head_bytes = _padded(head_dim) * dtype.itemsize
     if head_bytes > 256 or dtype == torch.float32:
         num_keys = 32 if head_bytes <= 512 else 16
         return Tiling(max(group, 16), num_keys, 4, 1), Tiling(max(group, 32), num_keys, 4, 1)
@@ -50,8 +53,8 @@ def tilings(spec: Attention, dtype: torch.dtype, shared_bytes: int) -> tuple[Til
     return Tiling(max(group, 16), 64, 4, 3), tall
 
 
-def _padded(spec: Attention) -> int:
-    padded: int = triton.next_power_of_2(spec.head_dim)
+def _padded(head_dim: int) -> int:
+    padded: int = triton.next_power_of_2(head_dim)
     return max(padded, 16)
 
 
@@ -59,11 +62,12 @@ def _padded(spec: Attention) -> int:
 def _attend(
     target: tl.tensor,
     log_totals: tl.tensor,
-    qkv: tl.tensor,
+    queries: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
     tasks: tl.tensor,
     block_ids: tl.tensor,
+    ends: tl.tensor,
     SCALE: tl.constexpr,
     WINDOW: tl.constexpr,
     GROUP: tl.constexpr,
@@ -83,7 +87,10 @@ def _attend(
     lines, columns = tl.arange(0, HEIGHT), tl.arange(0, PADDED)[None, :]
     rows, heads = (lines // GROUP)[:, None], (kv_head * GROUP + lines % GROUP)[:, None]
     exists = (rows < num_rows) & (columns < DIM)
-    query = tl.load(qkv + ((first_row + rows) * (GROUP + 2) * KV_HEADS + heads) * DIM + columns, exists, 0)
+    query = tl.load(queries + ((first_row + rows) * GROUP * KV_HEADS + heads) * DIM + columns, exists, 0)
+    visible = position + rows + 1
+    if ends is not None:
+        visible = tl.load(ends + first_row + rows, rows < num_rows, 0)
 
     # A finite start, since a row may see nothing of a stretch.
     largest = tl.full([HEIGHT], -1e30, tl.float32)
@@ -107,7 +114,7 @@ def _attend(
             value = tl.load(values + places, readable, 0).to(query.dtype)
             scores = tl.dot(query, tl.trans(key), input_precision="ieee") * SCALE
             if masked:
-                scores = tl.where(tokens[None, :] <= position + rows, scores, -float("inf"))
+                scores = tl.where(tokens[None, :] < visible, scores, -float("inf"))
                 if WINDOW:
                     scores = tl.where(tokens[None, :] > position + rows - WINDOW, scores, -float("inf"))
             raised = tl.maximum(largest, tl.max(scores, 1))
@@ -140,11 +147,11 @@ def _join(
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
     own = parts + row * PART_FIELDS
     first_task, count, within = tl.load(own).to(tl.int64), tl.load(own + 1), tl.load(own + 2)
-    if count == 0:
+    if count == IS_TALL:
         return
     turns, columns = tl.arange(0, PARTS), tl.arange(0, PADDED)
     lines = ((first_task + turns) * KV_HEADS + head // GROUP) * HEIGHT + within * GROUP + head % GROUP
-    logs = tl.load(log_totals + lines, turns < count, -float("inf"))
+    logs = tl.load(log_totals + lines, turns < count, -1e30)  # finite, so that padding becomes zeros
     exists = (turns < count)[:, None] & (columns < DIM)[None, :]
     results = tl.load(partial + lines[:, None] * DIM + columns[None, :], exists, 0)
     weights = tl.exp2(logs - tl.max(logs))
@@ -153,29 +160,32 @@ def _join(
 
 
 class Tasks(NamedTuple):
-    """A step's work, as int32 tensors."""
+    """A step's work, as int32 tensors, and how it is tiled."""
 
     short: Tensor
     tall: Tensor
     parts: Tensor
     block_ids: Tensor
+    ends: Tensor
+    """As `Batch.visible_ends`."""
+
+    tilings: tuple[Tiling, Tiling]
 
 
-def attend(
-    qkv: Tensor, cache: Tensor, tasks: Tasks, spec: Attention, block_size: int, short: Tiling, tall: Tiling
-) -> Tensor:
-    """Takes the queries from `qkv`, and keys and values from the cache. Rows of padding stay unwritten."""
-    result = qkv.new_empty(len(qkv), spec.query_size)
-    sizes = (spec.num_heads // spec.num_kv_heads, spec.num_kv_heads, spec.head_dim, _padded(spec))
+def attend(queries: Tensor, cache: Tensor, tasks: Tasks, spec: Attention, block_size: int) -> Tensor:
+    """Rows of padding become zeros."""
+    result, (short, tall) = torch.empty_like(queries), tasks.tilings
+    sizes = (spec.num_heads // spec.num_kv_heads, spec.num_kv_heads, spec.head_dim, _padded(spec.head_dim))
 
     def launch(target: Tensor, log_totals: Tensor | None, table: Tensor, tiling: Tiling) -> None:
         _attend[(len(table) * spec.num_kv_heads,)](
             target,
             log_totals,
-            qkv,
+            queries,
             *cache.unbind(),
             table,
             tasks.block_ids,
+            tasks.ends if spec.two_way_images else None,
             math.log2(math.e) * spec.scale,
             spec.window,
             *sizes,
@@ -189,9 +199,9 @@ def attend(
     if len(tasks.tall):
         launch(result, None, tasks.tall, tall)
     if len(tasks.short):
-        log_totals = qkv.new_empty(len(tasks.short) * spec.num_kv_heads * short.height, dtype=torch.float32)
+        log_totals = queries.new_empty(len(tasks.short) * spec.num_kv_heads * short.height, dtype=torch.float32)
         partial = log_totals.new_empty(len(log_totals), spec.head_dim)
         launch(partial, log_totals, tasks.short, short)
-        grid = (len(qkv), spec.num_heads)
+        grid = (len(queries), spec.num_heads)
         _join[grid](result, partial, log_totals, tasks.parts, *sizes, short.height, MAX_PARTS, num_warps=2)
     return result

@@ -1,83 +1,119 @@
 """The heads' norms, rope and the write to the KV cache, in one kernel."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from ......models.layer_spec import Attention
 
-_HEADS_PER_PROGRAM = 16
+_VALUES_PER_PROGRAM = 1024
+
+
+class Places(NamedTuple):
+    """Of a step's rows."""
+
+    count: Tensor
+    """The rows from this one on are padding, and write nothing to the cache."""
+
+    slots: Tensor
+    rope: Tensor
+    """In each attention's `rope_columns`: the first half of the cosines, then that of the sines."""
 
 
 @triton.jit
 def _fill_cache(
+    queries: tl.tensor,
     qkv: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    count: tl.tensor,
     slots: tl.tensor,
     rope: tl.tensor,
     query_gains: tl.tensor,
     key_gains: tl.tensor,
     EPS: tl.constexpr,
+    PLUS: tl.constexpr,
+    NORMS_VALUES: tl.constexpr,
+    ROPE_WIDTH: tl.constexpr,
+    ROPE_START: tl.constexpr,
+    HALF: tl.constexpr,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     DIM: tl.constexpr,
-    PADDED_HALF: tl.constexpr,
+    PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     row = tl.program_id(0).to(tl.int64)
-    heads = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    columns = tl.arange(0, PADDED_HALF)[None, :]
-    in_half = columns < DIM // 2
+    if row >= tl.load(count):
+        return
+    heads, columns = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None], tl.arange(0, PADDED)[None, :]
     is_query, is_value = heads < HEADS, heads >= HEADS + KV_HEADS
-    exists = in_half & (heads < HEADS + 2 * KV_HEADS)
-    own = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM + columns
-    stored_low, stored_high = tl.load(own, exists, 0), tl.load(own + DIM // 2, exists, 0)
-    cos = tl.load(rope + row * DIM + columns, in_half, 0)
-    sin = tl.load(rope + row * DIM + DIM // 2 + columns, in_half, 0)
-    slot = tl.load(slots + row + tl.zeros_like(heads)).to(tl.int64)
+    exists = (columns < DIM) & (heads < HEADS + 2 * KV_HEADS)
+    own = qkv + (row * (HEADS + 2 * KV_HEADS) + heads) * DIM
+    stored = tl.load(own + columns, exists, 0).to(tl.float32)
+    scale = tl.rsqrt(tl.sum(stored * stored, 1, keep_dims=True) / DIM + EPS)
 
-    low, high = stored_low.to(tl.float32), stored_high.to(tl.float32)
+    x = stored
     if query_gains is not None:
-        scale = tl.rsqrt(tl.sum(low * low + high * high, 1, keep_dims=True) / DIM + EPS)
-        low *= scale * _gains(query_gains + columns, key_gains + columns, is_query, in_half)
-        high *= scale * _gains(query_gains + DIM // 2 + columns, key_gains + DIM // 2 + columns, is_query, in_half)
-    low, high = low * cos - high * sin, high * cos + low * sin
+        x *= scale * _gains(query_gains, key_gains, columns, columns < DIM, is_query, PLUS)
+    if HALF > 0:
+        is_low, is_turned = columns < HALF, columns < 2 * HALF
+        partners = tl.where(is_low, columns + HALF, columns - HALF)
+        partner = tl.load(own + partners, exists & is_turned, 0).to(tl.float32)
+        if query_gains is not None:
+            partner *= scale * _gains(query_gains, key_gains, partners, is_turned, is_query, PLUS)
+        angles = rope + row * ROPE_WIDTH + ROPE_START + tl.minimum(columns, partners)
+        cos, sin = tl.load(angles, is_turned, 1), tl.load(angles + HALF, is_turned, 0)
+        x = x * cos + partner * tl.where(is_low, -sin, sin)
 
-    tl.debug_barrier()  # where heads are small, several warps read the same values
-    tl.store(own, low, exists & is_query)
-    tl.store(own + DIM // 2, high, exists & is_query)
-    place = (slot * KV_HEADS + heads - HEADS) * DIM + columns
-    writes = exists & (slot >= 0) & (heads >= HEADS)
-    tl.store(keys + place, low, writes & ~is_value)
-    tl.store(keys + place + DIM // 2, high, writes & ~is_value)
-    tl.store(values + place - KV_HEADS * DIM, stored_low, writes & is_value)
-    tl.store(values + place - KV_HEADS * DIM + DIM // 2, stored_high, writes & is_value)
+    tl.store(queries + (row * HEADS + heads) * DIM + columns, x, exists & is_query)
+    if KV_HEADS > 0:
+        places = (tl.load(slots + row).to(tl.int64) * KV_HEADS + heads - HEADS) * DIM + columns
+        tl.store(keys + places, x, exists & ~is_query & ~is_value)
+        if NORMS_VALUES:
+            stored *= scale
+        tl.store(values + places - KV_HEADS * DIM, stored, exists & is_value)
 
 
 @triton.jit
-def _gains(of_queries: tl.tensor, of_keys: tl.tensor, is_query: tl.tensor, exists: tl.tensor) -> tl.tensor:
-    return tl.where(is_query, tl.load(of_queries, exists, 0), tl.load(of_keys, exists, 0)).to(tl.float32)
+def _gains(
+    of_queries: tl.tensor,
+    of_keys: tl.tensor,
+    columns: tl.tensor,
+    exists: tl.tensor,
+    is_query: tl.tensor,
+    PLUS: tl.constexpr,
+) -> tl.tensor:
+    gains = tl.where(is_query, tl.load(of_queries + columns, exists, 0), tl.load(of_keys + columns, exists, 0))
+    return gains.to(tl.float32) + PLUS
 
 
-def fill_cache(qkv: Tensor, cache: Tensor, slots: Tensor, rope: Tensor, spec: Attention, gains: list[Tensor]) -> None:
-    """Turns the queries in place. A row whose slot is negative writes nothing to the cache.
-
-    A row of `rope` is half a head's cosines and then its sines. `gains` are those of the heads' RMS norms, if any.
-    """
-    query_gains, key_gains = gains or (None, None)
-    grid = (len(qkv), triton.cdiv(spec.num_heads + 2 * spec.num_kv_heads, _HEADS_PER_PROGRAM))
-    _fill_cache[grid](
-        qkv,
-        *cache.unbind(),
-        slots,
-        rope,
-        query_gains,
-        key_gains,
-        spec.qk_norm.eps if spec.qk_norm else 0.0,
-        spec.num_heads,
-        spec.num_kv_heads,
-        spec.head_dim,
-        triton.next_power_of_2(spec.head_dim // 2),
-        _HEADS_PER_PROGRAM,
+def fill_cache(qkv: Tensor, cache: Tensor, places: Places, spec: Attention, gains: list[Tensor]) -> Tensor:
+    """Gives the queries. `gains` are those of the RMS norms of each query head and each key head, as far as any."""
+    queries, norm, padded = (
+        qkv.new_empty(len(qkv), spec.query_size),
+        spec.qk_norm,
+        triton.next_power_of_2(spec.head_dim),
     )
+    num_kv_heads, at_once = spec.num_kv_heads * spec.has_cache, max(_VALUES_PER_PROGRAM // padded, 1)
+    _fill_cache[(len(qkv), triton.cdiv(spec.num_heads + 2 * num_kv_heads, at_once))](
+        queries,
+        qkv.contiguous(),
+        *cache.unbind(),
+        *places,
+        *((gains[0], gains[-1]) if gains else (None, None)),
+        norm.eps if norm else 1.0,
+        float(bool(norm and norm.plus_one)),
+        bool(norm and spec.value_norm),
+        places.rope.shape[1],
+        spec.rope_columns.start,
+        len(spec.rope_columns) // 2,
+        spec.num_heads,
+        num_kv_heads,
+        spec.head_dim,
+        padded,
+        at_once,
+    )
+    return queries

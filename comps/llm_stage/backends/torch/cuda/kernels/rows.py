@@ -5,6 +5,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ......models.layer_spec import NormSpec
+
 _ACTIVATION_COLUMNS = 1024
 
 
@@ -15,13 +17,14 @@ def _norm(
     weight: tl.tensor,
     bias: tl.tensor,
     EPS: tl.constexpr,
+    PLUS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED)
     exists, places = columns < WIDTH, tl.program_id(0).to(tl.int64) * WIDTH + columns
     x = tl.load(source + places, exists, 0).to(tl.float32)
-    gains = tl.load(weight + columns, exists, 0).to(tl.float32)
+    gains = tl.load(weight + columns, exists, 0).to(tl.float32) + PLUS
     if bias is not None:
         x = tl.where(exists, x - tl.sum(x) / WIDTH, 0)
     x = x * tl.rsqrt(tl.sum(x * x) / WIDTH + EPS) * gains
@@ -30,11 +33,12 @@ def _norm(
     tl.store(target + places, x, exists)
 
 
-def norm(x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+def norm(x: Tensor, weight: Tensor, bias: Tensor | None, spec: NormSpec) -> Tensor:
     """Over the last axis. With a bias it is a layer norm, else an RMS norm."""
     x, width = x.contiguous(), len(weight)
     result, padded = torch.empty_like(x), triton.next_power_of_2(width)
-    _norm[(x.numel() // width,)](result, x, weight, bias, eps, width, padded, num_warps=8 if padded > 1024 else 2)
+    sizes = spec.eps, float(spec.plus_one), width, padded
+    _norm[(x.numel() // width,)](result, x, weight, bias, *sizes, num_warps=8 if padded > 1024 else 2)
     return result
 
 
