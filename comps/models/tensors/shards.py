@@ -1,6 +1,7 @@
 """A checkpoint's safetensors files, and each tensor just as they store it."""
 
 import contextlib
+import mmap
 from collections.abc import Iterator, KeysView
 from pathlib import Path
 from typing import Any
@@ -73,8 +74,11 @@ class Shards:
         safetensors would parse the shard's header for each read, and that may list thousands of experts.
         """
         stored = self[name]
-        with self._reading(self._shard_of[name]) as path:
-            yield np.asarray(np.memmap(str(path), TYPES[stored.dtype], "r", stored.span.start, stored.shape))
+        before = stored.span.start % mmap.ALLOCATIONGRANULARITY
+        with self._reading(self._shard_of[name]) as path, path.open("rb", buffering=0) as file:
+            size, start = before + len(stored.span), stored.span.start - before
+            data = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ, offset=start)  # np.memmap takes longer
+            yield np.frombuffer(data, TYPES[stored.dtype], offset=before).reshape(stored.shape)
 
     def _header(self, shard: str) -> dict[str, StoredTensor]:
         if shard not in self._headers:

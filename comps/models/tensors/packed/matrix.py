@@ -63,10 +63,11 @@ class PackedMatrix:
             yield from self.shards.stored_bytes(grid.name)
 
     def read(self, rows: range, columns: range, expert: int = 0) -> QuantisedMatrix:
-        kept, groups = np.unique(self._groups()[columns.start : columns.stop], return_inverse=True)
+        groups = self._groups()[columns.start : columns.stop]
         scales, zeros = self._for_rows(self.layout.scales, expert, rows), self._zeros(rows)
         _require(np.isfinite(scales.astype(np.float32)).all(), self.layout.scales, "holds scales that are no numbers")
-        if len(kept) < scales.shape[1]:
+        if len(columns) < self.shape[1]:
+            kept, groups = np.unique(groups, return_inverse=True)
             scales, zeros = scales.take(kept, 1), None if zeros is None else zeros.take(kept, 1)
         codes = self._unsigned(self.layout.codes, self.layout.codes.read(self.shards, expert, rows, columns))
         if self.code == "fp8":  # of either sign, the highest code is NaN
