@@ -192,27 +192,39 @@ INLINE void expand_tile(Floats *to, const int *rows, const float *values, int st
     UNROLLED for (int r = 0; r < height; r++) to[2 * rows[r]] += sums[r][0] + sums[r][1];
 }
 
-// `values` are the term's of the first of all rows.
-static void expand_term(Floats to[][2], const Shrunk *shrunk, Crew crew, const Term *term, const float *values,
-                        int gated, int panel) {
-    int per_panel = gated ? 1 : 2, first = per_panel * panel, stride = shrunk->stride;
-    size_t size = vector_bytes(term);
-    for (int v = larger(first, first_vector(term)); v < smaller(first + per_panel, end_vector(term)); v++) {
-        const uint8_t *b = b_of(term) + (v - first_vector(term)) * size;
-        for (size_t i = 0; i < size; i += CACHE_LINE) prefetch(b + per_panel * size + i);
-        for (int row = crew.first; row < crew.first + crew.count; row += EXPAND_HEIGHT) {
-            int height = smaller(crew.first + crew.count - row, EXPAND_HEIGHT);
-            SPECIALISED(EXPAND_HEIGHT, height, term->b_format, expand_tile, to[0] + term->is_value + v - first,
-                        shrunk->rows + row, values + row * stride, stride, b, padded_rank(term))
-        }
-    }
+// The term's vectors in a panel, counted from its own first. There may be none.
+typedef struct {
+    int first, end;
+} Vectors;
+
+INLINE Vectors vectors_in(const Term *term, int panel, int per_panel) {
+    int first = per_panel * panel - first_vector(term);
+    return (Vectors){larger(first, 0), smaller(first + per_panel, end_vector(term) - first_vector(term))};
 }
 
-void expand(Floats to[][2], int num_rows, const Shrunk *shrunk, const Matrix *matrix, int panel) {
+// `values` are the term's of the first of all rows.
+static void expand_term(Floats to[][2], const Shrunk *shrunk, Crew crew, const Term *term, const float *values,
+                        int per_panel, int panel, int next) {
+    Vectors own = vectors_in(term, panel, per_panel), coming = vectors_in(term, next, per_panel);
+    const uint8_t *b = b_of(term);
+    ptrdiff_t size = vector_bytes(term), stride = shrunk->stride;
+    for (int v = own.first; v < own.end; v++) {
+        int half = term->is_value + (first_vector(term) + v - per_panel * panel);
+        for (int row = crew.first; row < crew.first + crew.count; row += EXPAND_HEIGHT) {
+            int height = smaller(crew.first + crew.count - row, EXPAND_HEIGHT);
+            SPECIALISED(EXPAND_HEIGHT, height, term->b_format, expand_tile, to[0] + half, shrunk->rows + row,
+                        values + row * stride, stride, b + v * size, padded_rank(term))
+        }
+    }
+    for (ptrdiff_t i = coming.first * size; i < coming.end * size; i += CACHE_LINE) prefetch(b + i);
+}
+
+void expand(Floats to[][2], int num_rows, const Shrunk *shrunk, const Matrix *matrix, int panel, int next) {
     memset(to, 0, num_rows * sizeof *to);
     for (const Crew *crew = shrunk->crews; crew < shrunk->crews + shrunk->num_crews; crew++) {
         const float *values = shrunk->values;
-        for (int i = 0; i < crew->low_rank->num_terms; values += padded_rank(crew->low_rank->terms + i++))
-            expand_term(to, shrunk, *crew, crew->low_rank->terms + i, values, matrix->gated, panel);
+        const Term *term = crew->low_rank->terms, *end = term + crew->low_rank->num_terms;
+        for (; term < end; values += padded_rank(term++))
+            expand_term(to, shrunk, *crew, term, values, panel_outputs(matrix) / LANES, panel, next);
     }
 }

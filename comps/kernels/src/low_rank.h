@@ -25,5 +25,5 @@ size_t shrink_scratch_bytes(const Pool *pool, const LowRank *low_ranks, int num_
 // Gives the crews their values, which lie in the scratch. A norm that has weights is applied first.
 void shrink(Pool *pool, Shrunk *shrunk, const float *from, int num_inputs, Norm norm, float epsilon, void *scratch);
 
-// What each row adds to one panel of the matrix's results. The next panel's factors are fetched meanwhile.
-void expand(Floats to[][2], int num_rows, const Shrunk *shrunk, const Matrix *matrix, int panel);
+// What each row adds to one panel of the matrix's results. The factors of the `next`, unless that is -1, are fetched.
+void expand(Floats to[][2], int num_rows, const Shrunk *shrunk, const Matrix *matrix, int panel, int next);

@@ -76,7 +76,7 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
     _Alignas(CACHE_LINE) Ints scratch[BLOCK_BYTES / sizeof(Ints)];
     Scaling scalings[BLOCK_BYTES / STRIP_BYTES * 4 / SHORTEST_RUN];
     memset(totals, 0, num_rows * sizeof *totals);
-    if (job->shrunk) expand(terms, num_rows, job->shrunk, matrix, index);
+    if (job->shrunk) expand(terms, num_rows, job->shrunk, matrix, index, next.matrix == matrix ? next.index : -1);
     for (size_t i = 0; next.matrix && i < sizeof(PanelHead); i += CACHE_LINE)
         prefetch((uint8_t *)head_at(next.matrix, next.index) + i);
     if (next.matrix && !next.matrix->scale_width) prefetch(lengths_at(next.matrix, next.index));
