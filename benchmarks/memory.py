@@ -64,9 +64,9 @@ def main() -> None:
         if not (folder / "config.json").exists():
             write_random(folder, real_config("2B"), "bfloat16")
         section = measure(folder, f"{FLAGS} {arguments.flags}")
+    decoders = {"2B": two_billion(), "2B as AWQ": two_billion_as("awq")}
     section.table("Two stages, no flags", "Checkpoint, MB", "Peak, MB", "Peak / checkpoint", "Planned / peak").extend(
-        [name, *measure_defaults(folder)]
-        for name, folder in {"2B": two_billion(), "2B as AWQ": two_billion_as("awq")}.items()
+        [name, *measure_defaults(folder)] for name, folder in decoders.items()
     )
     publish("memory", section, arguments.dry_run or bool(arguments.flags))
 
