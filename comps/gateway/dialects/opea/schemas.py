@@ -70,6 +70,7 @@ class LvmBody(ChatParameters):
         | refused("truncate_prompt_tokens", "use /v1/chat/completions")
     )
 
+    model: str | None = Field(None, description="An adapter or the model. It is ignored if the mesh has no adapters.")
     image: Images = Field([], description="Bare base64, or a list of such. An empty string means no image.")
     video_url: str = Field("", description="A URL of any kind that image_url takes.")
     chunk_start: float = Field(0, ge=0, lt=1e9, description="The second at which the part to watch begins.")
