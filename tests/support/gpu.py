@@ -45,8 +45,8 @@ if triton.knobs.runtime.interpret:
 
 
 def batch_of(past, rows, tables, rope=range(2), **more):
-    """The angles outside the columns `rope` are unlike those inside."""
-    angles = np.random.default_rng(0).uniform(0, 7, (sum(rows), rope.stop + 2)).astype(np.float32)
+    """The columns before `rope` are another layer's."""
+    angles = np.random.default_rng(0).uniform(0, 7, (sum(rows), rope.stop)).astype(np.float32)
     angles[:, rope.start : rope.stop] = np.tile(angles[:, rope.start : rope.start + len(rope) // 2], 2)
     fields = (past, np.cumsum([0, *rows]), np.concatenate(tables), np.cumsum([0, *map(len, tables)]), [])
     return Batch(np.cos(angles), np.sin(angles), *(np.array(field, np.int32) for field in fields), **more)

@@ -108,10 +108,8 @@ class RankGroup(Decoder):
 
     def peak_bytes(self) -> int | None:
         """Of the fullest rank."""
-        if (own := super().peak_bytes()) is None:
-            return None
         self._send(worker.PeakQuery())
-        return max([own, *self._replies()])
+        return max(filter(None, [super().peak_bytes(), *self._replies()]), default=None)
 
     def export_units(self, stretches: Sequence[Stretch]) -> list[bytes]:
         """The ranks' parts of each, one after the other."""
