@@ -18,18 +18,11 @@ class Need(NamedTuple):
 
 def needs_of_flags(quantization: Quantization | None, kv_cache: str, num_ranks: int, device: str) -> list[Need]:
     """`device` may be auto."""
-
-    def quantises(info: BackendInfo, kinds: Iterable[str]) -> bool:
-        return any(quantization in info.devices[kind] for kind in kinds)
-
-    def runs_there(info: BackendInfo) -> bool:
-        return device in info.devices and (not quantization or quantises(info, [device]))
-
     needs = {
-        Need(f"--quantization {quantization}", lambda info: quantises(info, info.devices)): bool(quantization),
+        Need(f"--quantization {quantization}", lambda info: quantization in info.quantizations): bool(quantization),
         Need(f"--kv-cache-dtype {kv_cache}", lambda info: kv_cache in info.kv_types): kv_cache != "auto",
         Need("--tensor-parallel-size", lambda info: bool(info.ranks_path)): num_ranks > 1,
-        Need(f"--device {device}", runs_there): device != "auto",
+        Need(f"--device {device}", lambda info: device in info.devices): device != "auto",
     }
     return [need for need, applies in needs.items() if applies]
 
@@ -69,7 +62,7 @@ def choose_backend(
     available = [info for info in able if not info.unavailable(wanted)]
     if not available:
         reasons = (f"the {info.name} back end cannot run here: {info.unavailable(wanted)}" for info in able)
-        flag = "--backend" if asked else "--quantization" if wanted.quantization else "--kv-cache-dtype"
+        flag = "--backend" if asked else "--kv-cache-dtype"
         raise VlmeshError(f"{'; '.join(reasons)}. Try without {flag}")
     if able[0].suits(wanted):
         note = note or able[0].unavailable(wanted)

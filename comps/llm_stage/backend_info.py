@@ -1,6 +1,6 @@
 """What each back end can do. Flags are checked, back ends chosen and memory planned by this, with no runtime loaded."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal, get_args
 
@@ -19,8 +19,8 @@ class BackendInfo:
     """Its class, as module:name under `backends`."""
 
     features: frozenset[Feature]
-    devices: Mapping[str, tuple[Quantization, ...]]
-    """The kinds of device that it runs on, each with the values of --quantization that it takes there."""
+    devices: tuple[str, ...]
+    quantizations: tuple[Quantization, ...]
 
     kv_types: tuple[KvType, ...]
     """The values of --kv-cache-dtype that it takes, besides auto."""
@@ -64,7 +64,8 @@ _IN_ORDER_OF_PREFERENCE = (
         "native",
         "native.backend:NativeBackend",
         native.FEATURES,
-        {"cpu": ("int8", "int4")},
+        ("cpu",),
+        ("int8", "int4"),
         ("int16", "int8"),
         for_native,
         cpu_runtime_bytes=130_000_000,
@@ -77,7 +78,8 @@ _IN_ORDER_OF_PREFERENCE = (
         "openvino",
         "openvino.backend:OpenVinoBackend",
         frozenset({"causal attention", "sliding windows"}),
-        {"cpu": ("int8",)},
+        ("cpu",),
+        ("int8",),
         ("float32", "float16"),
         for_openvino,
         cpu_runtime_bytes=300_000_000,
@@ -88,11 +90,13 @@ _IN_ORDER_OF_PREFERENCE = (
         "torch",
         "torch.decoder:Decoder",
         frozenset(get_args(Feature)) - {"tile attention", "transformers' other activations"},
-        {"cpu": (), "cuda": ()},
+        ("cpu", "cuda"),
+        ("int8", "int4"),
         ("float32", "bfloat16", "float16"),
         for_torch,
         cpu_runtime_bytes=620_000_000,
         ranks_path="torch.ranks:RankGroup",
+        suits=lambda wanted: not wanted.quantization,  # on a CPU it dequantises at every step
     ),
 )
 BACKENDS: dict[str, BackendInfo] = {info.name: info for info in _IN_ORDER_OF_PREFERENCE}

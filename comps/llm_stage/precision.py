@@ -16,7 +16,7 @@ StoredFormat = Literal[
 KvType = Float | Literal["int16", "int8"]
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int16": 2, "int8": 1}
-_NATIVE_BYTES = {"int8": 1.02, "int4": 0.7}
+_ROUNDED_BYTES = {"int8": 1.02, "int4": 0.7}
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def for_native(wanted: Wanted) -> Precision:
     """Unless told otherwise, weights stay as they are stored. An IR's 8-bit ones are read as float32."""
     kv_cache = wanted.kv_cache_or("int16")
     if wanted.quantization:
-        return Precision(None, "float32", kv_cache, _NATIVE_BYTES[wanted.quantization], wanted.quantization, True)
+        return Precision(None, "float32", kv_cache, _ROUNDED_BYTES[wanted.quantization], wanted.quantization, True)
     if wanted.dtype != "auto":
         return Precision(wanted.dtype, "float32", kv_cache, WIDTHS[wanted.dtype], keeps_stored=True)
     width = 4 if wanted.stored == "int8" else WIDTHS[wanted.stored]
@@ -82,9 +82,9 @@ def for_openvino(wanted: Wanted) -> Precision:
 def for_torch(wanted: Wanted) -> Precision:
     """Unless told otherwise, the arithmetic follows the hardware, whatever the weights are stored in."""
     dtype, gpus = wanted.dtype, wanted.gpus
-    if dtype == "float32" or (dtype == "auto" and not gpus and not host.has_fast_bfloat16()):
-        return Precision("float32", "float32", wanted.kv_cache_or("float32"), 4, keeps_stored=dtype != "float32")
-    has_bfloat16 = all(gpu.has_bfloat16 for gpu in gpus)
-    narrow: Float = "bfloat16" if dtype != "float16" and has_bfloat16 else "float16"
+    narrow: Float = "bfloat16" if dtype != "float16" and all(gpu.has_bfloat16 for gpu in gpus) else "float16"
     in_hardware = bool(gpus) or (narrow == "bfloat16" and host.has_fast_bfloat16())
-    return Precision(narrow, narrow if in_hardware else "float32", wanted.kv_cache_or(narrow), 2, keeps_stored=True)
+    weights: Float = "float32" if dtype == "float32" or (dtype == "auto" and not in_hardware) else narrow
+    width = _ROUNDED_BYTES[wanted.quantization] if wanted.quantization else WIDTHS[weights]
+    arithmetic: Float = weights if in_hardware else "float32"
+    return Precision(weights, arithmetic, wanted.kv_cache_or(weights), width, wanted.quantization, keeps_stored=True)

@@ -42,7 +42,7 @@ def test_without_redis_the_store_is_in_memory_and_children_die_with_serve(tiny_t
         ("--pipeline-parallel-size 0", "--pipeline-parallel-size 0: it should be greater than or equal to 1"),
         ("--pipeline-parallel-size 5", "more than the model's 4 layers"),
         ("--backend openvino,torch --pipeline-parallel-size 3", "2 back ends for 3 stages"),
-        ("--backend torch --quantization int8", "needs the native or the openvino back end"),
+        ("--backend openvino --quantization int4", "needs the native or the torch back end"),
         ("--tensor-parallel-size 3", "these sizes do: 1, 2, 4"),
         ("--memory 0.1,0.1", "the model does not fit 2 stage(s)"),
         ("--kv-cache-memory 64KiB --max-model-len 4000", "--max-model-len 4000 does not fit"),

@@ -11,11 +11,10 @@
     {{- fail (printf "gateway.env has a variable that the chart sets: give %s" .) -}}
   {{- end -}}
 {{- end -}}
-{{- $quantized := dig "settings" "quantization" "" $v.stage | toString | hasPrefix "int" -}}
 {{- $integerCache := dig "settings" "kv-cache-dtype" "" $v.stage | toString | hasPrefix "int" -}}
-{{- $notTorch := or $quantized $integerCache (ne ($v.stage.backend | default "torch") "torch") -}}
+{{- $notTorch := or $integerCache (ne ($v.stage.backend | default "torch") "torch") -}}
 {{- if and (or $v.stage.gpu (gt (int $v.stage.tensorParallelSize) 1)) $notTorch -}}
-  {{- fail "stage.gpu and stage.tensorParallelSize need the torch back end, so no quantization or integer kv-cache-dtype" -}}
+  {{- fail "stage.gpu and stage.tensorParallelSize need the torch back end, so no integer kv-cache-dtype" -}}
 {{- end -}}
 {{- $served := dig "settings" "served-model-name" $v.model $v.gateway | toString -}}
 {{- if hasKey ($v.loraModules | default dict) $served -}}

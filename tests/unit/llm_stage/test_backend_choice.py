@@ -17,7 +17,6 @@ from vlmesh.cli.settings import PlanSettings
 from vlmesh.common import host
 from vlmesh.common.devices import Gpu
 from vlmesh.common.errors import VlmeshError
-from vlmesh.llm_stage.backend_info import BACKENDS
 from vlmesh.llm_stage.capacity import set_up
 from vlmesh.llm_stage.settings import StageSettings
 from vlmesh.models import open_model
@@ -51,6 +50,8 @@ def plan(folder, **flags):
         ("x86", {"quantization": "int8"}, "native", "openvino"),
         ("x86", {"quantization": "int8", "dtype": "float32"}, "openvino", "openvino"),
         ("x86", {"quantization": "int4"}, "native", "native"),
+        ("x86", {"quantization": "int4", "dtype": "float32"}, "torch", "torch"),
+        ("x86", {"quantization": "int4", "tensor_parallel_size": 2}, "torch", "torch"),
         ("x86", {"tensor_parallel_size": 2}, "torch", "torch"),
         ("x86 unbuilt", {}, "openvino", "openvino"),
         ("x86 unbuilt", {"dtype": "bfloat16"}, "torch", "openvino"),
@@ -60,6 +61,7 @@ def plan(folder, **flags):
         ("arm sve", {"dtype": "float32"}, "torch", "torch"),
         ("arm sve", {"dtype": "float32", "backend": "openvino"}, "openvino", "openvino"),
         ("arm unbuilt", {}, "torch", "torch"),
+        ("arm unbuilt", {"quantization": "int8"}, "torch", "torch"),
     ],
     indirect=["machine"],
     ids=str,
@@ -74,12 +76,10 @@ def test_a_stage_and_the_plan_make_the_same_choice(machine, tiny_text, flags, fo
     ("machine", "flags", "cause"),
     [
         ("x86", {"backend": "native", "dtype": "float32"}, "float32 needs the openvino or the torch back end"),
-        ("x86", {"quantization": "int4", "dtype": "float32"}, "int4 needs the native back end, so no --dtype float32"),
-        ("x86 unbuilt", {"quantization": "int4"}, "native back end cannot run here: no compiler"),
         ("x86 unbuilt", {"backend": "native"}, "no compiler. Try without --backend"),
+        ("x86 unbuilt", {"kv_cache_dtype": "int8"}, "no compiler. Try without --kv-cache-dtype"),
         ("arm", {"backend": "openvino", "dtype": "float32"}, "on ARM its paged attention needs"),
         ("arm sve", {"backend": "openvino"}, "on ARM its paged attention needs"),
-        ("arm unbuilt", {"quantization": "int8"}, "no compiler; .* on ARM .* Try without --quantization"),
     ],
     indirect=["machine"],
     ids=str,
@@ -93,9 +93,8 @@ def test_a_choice_that_cannot_work_is_refused_before_weights_are_read(machine, t
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ({"quantization": "int4", "backend": "openvino"}, "int4 needs the native back end, not openvino"),
-        ({"quantization": "int4", "device": "cuda"}, "so no --device cuda"),
-        ({"quantization": "int4", "tensor_parallel_size": 2}, "so no --tensor-parallel-size"),
+        ({"quantization": "int4", "backend": "openvino"}, "int4 needs the native or the torch back end, not openvino"),
+        ({"kv_cache_dtype": "int8", "tensor_parallel_size": 2}, "so no --tensor-parallel-size"),
         ({"backend": "native", "device": "cuda"}, "--device cuda needs the torch back end, not native"),
     ],
     ids=str,
@@ -116,13 +115,12 @@ def test_a_stage_says_why_the_usual_back_end_gave_way(machine, tiny_text):
     assert set_up(StageSettings(), (), crossed).note == "native has no cross-attention"
 
 
-def test_what_a_back_end_declares_decides(tiny_text, monkeypatch):
-    gpus = (Gpu(0, "GPU", 1 << 34),)
-    assert StageSettings(quantization="int4").needs_cpu(None)
-    monkeypatch.setitem(BACKENDS, "torch", dataclasses.replace(BACKENDS["torch"], devices={"cuda": ("int4",)}))
-    assert not StageSettings(quantization="int4").needs_cpu(None)
-    assert StageSettings().needs_cpu("torch, native")
-    assert setup(tiny_text, gpus, quantization="int4", device="cuda").backend == "torch"
+@pytest.mark.parametrize("quantization", ["int8", "int4"])
+def test_quantization_keeps_the_gpu(tiny_text, quantization):
+    assert not StageSettings(quantization=quantization).needs_cpu(None)
+    assert StageSettings(quantization=quantization).needs_cpu("torch, native")
+    chosen = setup(tiny_text, (Gpu(0, "GPU", 1 << 34),), quantization=quantization)
+    assert (chosen.backend, chosen.devices, chosen.precision.quantization) == ("torch", ("cuda:0",), quantization)
 
 
 @needs_kernels

@@ -67,7 +67,6 @@ def test_the_type_chooses_a_back_end_that_has_it(tiny_text, kv_cache, backend):
         ({"kv_cache_dtype": "float16", "backend": "native"}, "needs the openvino or the torch back end, not native"),
         ({"kv_cache_dtype": "int8", "dtype": "float32"}, "int8 needs the native back end, so no --dtype float32"),
         ({"kv_cache_dtype": "int8", "device": "cuda"}, "int8 needs the native back end, so no --device cuda"),
-        ({"kv_cache_dtype": "float32", "quantization": "int4"}, "native back end, so no --kv-cache-dtype float32"),
         ({"kv_cache_dtype": "fp8"}, "'int16' or 'int8'"),
     ],
     ids=str,

@@ -56,7 +56,8 @@ def test_each_stage_counts_what_is_stored_with_or_without_the_weights(plain, tmp
 def test_a_back_end_that_widens_the_weights_is_planned_so(plain, awq):
     assert [setup(awq).backend, setup(awq, GPU).backend] == ["native", "torch"]
     assert max(setup(awq, gpus).capacity.bytes_per_weight for gpus in ((), GPU)) < 0.6
-    for flags in ({"dtype": "float32"}, {"dtype": "float32", "backend": "torch"}, {"backend": "openvino"}):
+    assert setup(awq, dtype="float32", backend="torch").capacity.bytes_per_weight < 0.6
+    for flags in ({"dtype": "float32"}, {"backend": "openvino"}):
         capacity = setup(awq, **flags).capacity
         assert (capacity.bytes_per_weight, list(capacity.layer_bytes_per_weight)) == (4, [])
 
@@ -80,9 +81,9 @@ def test_the_flag_never_rounds_stored_values_again(awq):
     usual, compressed = setup(awq).capacity, setup(awq, quantization="int4").capacity
     assert compressed.layer_bytes_per_weight == usual.layer_bytes_per_weight
     assert 1 < compressed.head_bytes_per_weight < usual.head_bytes_per_weight
-    for flags in ({"backend": "openvino"}, {"dtype": "float32"}):
-        with pytest.raises(VlmeshError, match="--quantization int8 of a quantised checkpoint"):
-            setup(awq, quantization="int8", **flags)
+    with pytest.raises(VlmeshError, match="--quantization int8 of a quantised checkpoint"):
+        setup(awq, quantization="int8", backend="openvino")
+    assert setup(awq, quantization="int8", dtype="float32").backend == "torch"
 
 
 def test_vllms_names_of_formats_must_match_the_checkpoint(plain, awq):

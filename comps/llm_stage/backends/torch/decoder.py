@@ -16,19 +16,20 @@ from torch import Tensor
 from ....common import host
 from ....common.rpc.tensors import Array
 from ....layers.decoder import Head, Stack
-from ....layers.in_torch import to_tensor
-from ....models.spec import FINAL_NORM, FINAL_NORM_BIAS, HEAD
 from ....planning.pools import Pools
+from ...rounding.widths import rounding_of
 from ...sampling.logits import HostLogits, Logits
 from ...weights import StageWeights
 from ...weights.adapters import adapters_beside
 from ..base import Backend, BackendConfig, Batch, Stretch
 from .collectives import all_succeed, gather_logits
 from .cross import ImageCache
-from .layers import Layers, load_layer
+from .layers import Layers, count_bytes, load_head, load_layer
 from .low_ranks import load_low_ranks
-from .ops import WIDENED_VALUES, Memory, Observer, TorchOps, run_layers
+from .ops import Memory, Observer, TorchOps, run_layers
 from .pools import LayerPools
+from .quantised.loading import MatrixLoader
+from .quantised.product import WIDENED_VALUES
 from .transfers import download, queued_work, upload
 from .unit_copies import export_rows, import_rows
 
@@ -58,15 +59,17 @@ class Decoder(Backend):
         self._pools = LayerPools(stack.layers, config.block_size, self._kv_dtype)
         self._final_states = torch.empty(0, config.spec.hidden_size)
         self._await_prompts: Callable[[], None] = lambda: None
-        load = functools.partial(load_layer, weights, weight_dtype, rank)
+        rounding = functools.partial(
+            rounding_of, quantization=precision.quantization, num_layers=config.spec.num_layers
+        )
+        loader = MatrixLoader(weights, weight_dtype, rounding, self.device)
+        load = functools.partial(load_layer, loader, rank)
         self._layers = Layers(load, stack.layers, self.device, config.num_offloaded_layers)
-        self.weight_bytes = self._layers.num_bytes
+        self._top = load_head(loader, weights, self.device) if config.has_head else {}
+        self.weight_bytes = self._layers.num_bytes + count_bytes(self._top)
         linears = [linear for layer in stack.layers for linear in layer.linears]
         if config.has_head:
             self._head = Head.of(self._spec)
-            names = [name for name in (FINAL_NORM, FINAL_NORM_BIAS, HEAD) if name in weights]
-            self._top = {name: to_tensor(weights.read(name)).to(self.device, weight_dtype) for name in names}
-            self.weight_bytes += sum(tensor.nbytes for tensor in self._top.values())
             linears.append(self._head.linear)
         adapters = adapters_beside(weights, config.adapters.values())
         self._memory.low_ranks = load_low_ranks(adapters, weights, linears, self.device, self._memory.dtype)
@@ -99,7 +102,7 @@ class Decoder(Backend):
         def prepare() -> None:
             from .cuda.fused import Fused
 
-            self.fused = Fused(self._config, self._memory, self._layers, self.fallbacks)
+            self.fused = Fused(self._config, self._memory, self._layers, self._top, self.fallbacks)
             if self.device.type == "cuda":
                 self.fused.warm_up()
 

@@ -8,15 +8,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....layers.in_torch import to_tensor
 from ....layers.transformer import Layer
+from ....models.spec import FINAL_NORM, FINAL_NORM_BIAS, HEAD
 from ....planning.footprint import OFFLOAD_SLOTS
 from ...weights import StageWeights
+from .quantised.loading import MatrixLoader
+from .quantised.packed import Weight, mapped, tensors_of
 
-_ALIGNMENT = 128  # in values; matrix products are slower on addresses that are not aligned
+_ALIGNMENT = 256  # in bytes; matrix products are slower on addresses that are not aligned
 
-Tensors = dict[str, Tensor]
-"""One layer's, by `key_of` their modules and then .weight or .bias."""
+Tensors = dict[str, Weight]
+"""One layer's, by `key_of` their modules and then .weight or .bias. Only a `Linear`'s weight may be packed."""
 
 
 @functools.cache
@@ -25,32 +27,52 @@ def key_of(*modules: str) -> str:
     return "+".join(module.rpartition(".")[2] for module in modules)
 
 
-def load_layer(weights: StageWeights, dtype: torch.dtype, rank: int, layer: Layer) -> Tensors:
+def load_layer(load: MatrixLoader, rank: int, layer: Layer) -> Tensors:
     """Modules that are multiplied together are joined."""
     joined = {module: linear.modules for linear in layer.linears for module in linear.modules}
     summed = {module for linear in layer.linears if linear.sums_ranks for module in linear.modules}
-    parts = {}
+    tensors: Tensors = {}
     for name in layer.spec.shapes():
         module, _, kind = (layer.prefix + name).rpartition(".")
-        if rank == 0 or kind != "bias" or module not in summed:  # of ranks that add their results, one has the bias
-            modules = joined.get(module, (module,))
-            parts[f"{key_of(*modules)}.{kind}"] = [f"{member}.{kind}" for member in modules]
-    return {name: to_tensor(weights.read(*names)).to(dtype) for name, names in parts.items()}
+        modules = joined.get(module, (module,))
+        is_left_out = rank and kind == "bias" and module in summed  # of ranks that add their results, one has the bias
+        if (key := f"{key_of(*modules)}.{kind}") not in tensors and not is_left_out:
+            names = [f"{member}.{kind}" for member in modules]
+            tensors[key] = load(names) if kind == "weight" and module in joined else load.plain(names)
+    return tensors
+
+
+def load_head(load: MatrixLoader, weights: StageWeights, device: torch.device) -> Tensors:
+    """With the final norm."""
+    norm: Tensors = {name: load.plain([name]) for name in (FINAL_NORM, FINAL_NORM_BIAS) if name in weights}
+    return _changed(norm | {HEAD: load([HEAD])}, lambda tensor: tensor.to(device))
+
+
+def count_bytes(tensors: Tensors) -> int:
+    return sum(tensor.nbytes for tensor in _each(tensors))
+
+
+def _each(tensors: Tensors) -> Iterator[Tensor]:
+    return itertools.chain.from_iterable(map(tensors_of, tensors.values()))
+
+
+def _changed(tensors: Tensors, change: Callable[[Tensor], Tensor]) -> Tensors:
+    return {name: mapped(weight, change) for name, weight in tensors.items()}
 
 
 def _lay_out(layers: list[Tensors], device: torch.device) -> list[Tensors]:
-    """Where each of them lies in its slot. Layers differ in their tensors, but all of those have one type."""
+    """Where each of them lies in its slot."""
 
     def room(tensor: Tensor) -> int:
-        return -(-tensor.numel() // _ALIGNMENT) * _ALIGNMENT
+        return -(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT
 
-    size, dtype = max(sum(map(room, layer.values())) for layer in layers), next(iter(layers[0].values())).dtype
-    slots, visits = torch.empty(OFFLOAD_SLOTS, size, dtype=dtype, device=device), []
-    for turn, layer in enumerate(layers):
-        starts = itertools.accumulate(map(room, layer.values()), initial=0)
-        slot, places = slots[turn % OFFLOAD_SLOTS], zip(layer.items(), starts, strict=False)
-        visits.append({name: slot[start : start + t.numel()].view_as(t) for (name, t), start in places})
-    return visits
+    def visit(layer: Tensors, slot: Tensor) -> Tensors:
+        starts = itertools.accumulate(map(room, _each(layer)), initial=0)
+        return _changed(layer, lambda tensor: slot[next(starts) :][: tensor.nbytes].view(tensor.dtype).view_as(tensor))
+
+    size = max(sum(map(room, _each(layer))) for layer in layers)
+    slots = torch.empty(OFFLOAD_SLOTS, size, dtype=torch.uint8, device=device)
+    return [visit(layer, slots[turn % OFFLOAD_SLOTS]) for turn, layer in enumerate(layers)]
 
 
 class Layers:
@@ -67,11 +89,11 @@ class Layers:
         self._layers: list[Tensors] = []
         for index, layer in enumerate(map(load, layers)):
             if index not in self._offloaded:
-                layer = {name: tensor.to(device) for name, tensor in layer.items()}
+                layer = _changed(layer, lambda tensor: tensor.to(device))
             elif device.type == "cuda":  # only pinned memory is copied in the background
-                layer = {name: tensor.pin_memory() for name, tensor in layer.items()}
+                layer = _changed(layer, lambda tensor: tensor.cpu().pin_memory())
             self._layers.append(layer)
-        self.num_bytes = sum(tensor.nbytes for layer in self._layers for tensor in layer.values())
+        self.num_bytes = sum(map(count_bytes, self._layers))
         if self._offloaded:
             self._runtime: Any = torch.get_device_module(device)
             self._copy_stream = self._runtime.Stream()
@@ -99,6 +121,7 @@ class Layers:
         if turn < len(self._offloaded):
             self._copy_stream.wait_stream(self._runtime.current_stream())  # the slot's last user is queued there
             with self._runtime.stream(self._copy_stream):
-                for name, tensor in self._layers[self._offloaded[turn]].items():
-                    self._visits[turn][name].copy_(tensor, non_blocking=True)
+                layer = self._layers[self._offloaded[turn]]
+                for place, tensor in zip(_each(self._visits[turn]), _each(layer), strict=True):
+                    place.copy_(tensor, non_blocking=True)
                 self._filled[turn % OFFLOAD_SLOTS].record(self._copy_stream)

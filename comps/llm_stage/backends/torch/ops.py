@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import cast
 
 import numpy as np
 import torch
@@ -21,9 +22,9 @@ from .cross import ImageCache
 from .delta import DeltaWeights, recur
 from .layers import Tensors, key_of
 from .low_ranks import LowRanks, RowAdapters
+from .quantised.packed import Weight
+from .quantised.product import multiply
 from .transfers import upload, upload_aside
-
-WIDENED_VALUES = 1 << 20
 
 _CPU_MLP_ROWS = 256  # the MLP has by far the largest activations, and a CPU gains little from more rows at once
 
@@ -142,13 +143,13 @@ class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
             weights /= weights.sum(1, keepdim=True)
         if mixture.scales:
             weights *= self._weights(mixture.scales)[0][chosen]
-        (ups, _), (downs, _) = self._weights(*mlp.up.modules), self._weights(*mlp.down.modules)
+        (ups, _), (downs, _) = self._matrix(mlp.up), self._matrix(mlp.down)
         chosen, weights, result = chosen.flatten(), weights.flatten(), torch.zeros_like(x)
         for expert, picks in enumerate(chosen.argsort(stable=True).split(chosen.bincount().tolist() or [0])):
             if len(picks):
                 rows = picks // spec.num_active
-                gate, up = _multiply(x[rows], ups[expert]).chunk(2, dim=1)
-                own = _multiply(ACTIVATIONS[mlp.activation](gate) * up, downs[expert]) * weights[picks, None]
+                gate, up = multiply(x[rows], ups, expert).chunk(2, dim=1)
+                own = multiply(ACTIVATIONS[mlp.activation](gate) * up, downs, expert) * weights[picks, None]
                 result.index_add_(0, rows, own.to(x.dtype))
         return self._finish(result, mlp.down, "experts", add_to)
 
@@ -214,22 +215,26 @@ class TorchOps(ImageOps[Tensor], FurtherOps[Tensor]):
         turned = rotate(heads[..., : len(columns)], *(table[..., columns.start : columns.stop] for table in self._rope))
         return turned if len(columns) == spec.head_dim else torch.cat([turned, heads[..., len(columns) :]], dim=-1)
 
-    def _weights(self, *modules: str) -> tuple[Tensor, Tensor | None]:
-        key = key_of(*modules)
-        return self._tensors[f"{key}.weight"], self._tensors.get(f"{key}.bias")
+    def _weights(self, module: str) -> tuple[Tensor, Tensor | None]:
+        return cast("tuple[Tensor, Tensor | None]", self._matrix(Linear((module,))))
+
+    def _matrix(self, linear: Linear) -> tuple[Weight, Tensor | None]:
+        """With its bias."""
+        key = key_of(*linear.modules)
+        return self._tensors[f"{key}.weight"], cast("Tensor | None", self._tensors.get(f"{key}.bias"))
 
     def _norm_heads(self, heads: Tensor, norm: Norm | None) -> Tensor:
         return self.norm(heads, norm) if norm else heads
 
     def _product(self, x: Tensor, linear: Linear, add_to: Tensor | None = None) -> Tensor:
         """Every product but the experts' is taken here. The result may take the place of `add_to`."""
-        result = self._multiply(x, *self._weights(*linear.modules), add_to)
+        result = self._multiply(x, *self._matrix(linear), add_to)
         if terms := self._memory.low_ranks.get(linear.modules):
             self.adapters.add(result, x, terms)
         return result
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
-        product = _multiply(x, weight)
+    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+        product = multiply(x, weight)
         product = product if bias is None else product.add_(bias)
         return product if add_to is None else add_to + product
 
@@ -248,19 +253,6 @@ def run_layers(ops: TorchOps, layers: Iterable[tuple[Layer, Tensors]], x: Tensor
         x = layer(ops, x)
         ops.observe(output=x)
     return x
-
-
-def _multiply(x: Tensor, weight: Tensor) -> Tensor:
-    """A CPU without 16-bit arithmetic widens the weight a few rows at a time, so that it stays narrow in memory."""
-    if x.dtype == weight.dtype:
-        return functional.linear(x, weight)
-    if len(x) == 1:  # torch's narrow matrix-vector product is fast everywhere
-        return functional.linear(x.to(weight.dtype), weight).to(x.dtype)
-    product = x.new_empty(len(x), len(weight))
-    step = max(WIDENED_VALUES // weight.shape[1], 1)
-    for start in range(0, len(weight), step):
-        product[:, start : start + step] = functional.linear(x, weight[start : start + step].to(x.dtype))
-    return product
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ The trials also compile and capture all that serving needs. What fails them is l
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,10 +16,11 @@ from ....sampling.logits import Logits
 from ...base import BackendConfig, Batch
 from ..collectives import all_succeed
 from ..fallbacks import falling_back
-from ..layers import Layers
+from ..layers import Layers, Tensors
 from ..ops import Memory, TorchOps, run_layers
 from .graphs import ROW_COUNTS, Graphs, Recorder
 from .logits import DeviceLogits, check_sampling
+from .matrix_trials import MatrixTrials
 from .ops import FusedOps
 from .tables import TableMaker, Tables
 from .tasks import Gpu
@@ -30,7 +32,9 @@ _INTERPRETED_GPU = Gpu(8, 100 << 10)
 class Fused:
     """It holds the addresses of the pools, whose first units its trials overwrite."""
 
-    def __init__(self, config: BackendConfig, memory: Memory, layers: Layers, fallbacks: list[str]) -> None:
+    def __init__(
+        self, config: BackendConfig, memory: Memory, layers: Layers, top: Tensors, fallbacks: list[str]
+    ) -> None:
         """Raises if the kernels cannot be used. It needs no other rank."""
         self._memory, self._layers, self._fallbacks = memory, layers, fallbacks
         self._alone = dataclasses.replace(memory, num_ranks=1)
@@ -43,6 +47,7 @@ class Fused:
         self.graphs: Graphs | None = None
         self.on_device: Callable[[Tensor], Logits] | None = None
         self._check_kernels()
+        self._check_matrices(top)
         if config.has_head:
             with falling_back("sampling on the device", fallbacks):
                 check_sampling(memory.dtype, config.spec.vocab_size, memory.device)
@@ -78,6 +83,13 @@ class Fused:
             if (kind := (layer.spec, *map(type, tensors.values()))) not in checked and not layer.sees_images:
                 checked.add(kind)
                 self._trials.check_layer(layer, tensors)
+
+    def _check_matrices(self, top: Tensors) -> None:
+        """This also compiles the head's kernels."""
+        trials = MatrixTrials(self._alone, self._trials.step([1]).batch)
+        for layer, tensors in itertools.chain(self._layers, [(None, top)]):
+            for ours, expected in trials.run(layer, tensors):
+                self._trials.compare(ours, expected)
 
     def _capture(self, graphs: Graphs, record: Recorder, lengths: list[int]) -> bool:
         """A rank may give up only where no collective runs. Halfway through a step it would be out of step for good."""

@@ -1,13 +1,14 @@
-"""The layers' operations in our kernels. Matrix products stay torch's."""
+"""The layers' operations in our kernels. Products with a plain matrix stay torch's."""
 
 import torch
 from torch import Tensor
 
-from .....layers.ops import Heads, Linear, Mlp, Norm, Recurrence
+from .....layers.ops import Heads, Linear, Mixture, Mlp, Norm, Recurrence
 from ...base import Batch
 from ..ops import Memory, TorchOps
+from ..quantised.packed import Packed, Weight
 from ..transfers import upload
-from .kernels import attention, cache, delta, rows
+from .kernels import attention, cache, delta, products, routing, rows
 from .tables import TableMaker, Tables
 from .tasks import Reach
 
@@ -62,7 +63,19 @@ class FusedOps(TorchOps):
     def side(self, columns: range) -> Tensor:
         return super().side(columns).clone(memory_format=torch.contiguous_format)
 
-    def _multiply(self, x: Tensor, weight: Tensor, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+    def experts(self, x: Tensor, scores: Tensor, mixture: Mixture, add_to: Tensor | None = None) -> Tensor:
+        mlp = mixture.mlp
+        picks = routing.route(scores, mixture.spec, self._weights(mixture.scales)[0] if mixture.scales else None)
+        inner = products.multiply_by_experts(x, self._matrix(mlp.up)[0], picks, gathers=True)
+        inner = rows.activate(inner, mlp.activation, len(mlp.up.modules))
+        results = products.multiply_by_experts(inner, self._matrix(mlp.down)[0], picks, gathers=False)
+        if self._memory.num_ranks > 1:
+            return self._finish(routing.combine(results, picks, None), mlp.down, "experts", add_to)
+        return routing.combine(results, picks, add_to)
+
+    def _multiply(self, x: Tensor, weight: Weight, bias: Tensor | None, add_to: Tensor | None) -> Tensor:
+        if isinstance(weight, Packed):
+            return products.multiply(x, weight, bias, add_to)
         if add_to is None or bias is not None:
             return super()._multiply(x, weight, bias, add_to)
         return add_to.addmm_(x, weight.T)

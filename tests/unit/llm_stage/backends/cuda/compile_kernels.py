@@ -20,13 +20,15 @@ from triton.runtime.jit import mangle_type
 
 from support.gpu import batch_of, intercepting
 from vlmesh.layers.transformer import Layer
-from vlmesh.llm_stage.backends.torch.cuda.kernels import gumbel
+from vlmesh.llm_stage.backends.torch.cuda.kernels import gumbel, products, routing
 from vlmesh.llm_stage.backends.torch.cuda.ops import FusedOps
 from vlmesh.llm_stage.backends.torch.cuda.tables import Room, TableMaker
 from vlmesh.llm_stage.backends.torch.cuda.tasks import Gpu
 from vlmesh.llm_stage.backends.torch.layers import key_of
 from vlmesh.llm_stage.backends.torch.ops import Memory
-from vlmesh.models.layer_spec import Attention, DeltaNet, Dense, LayerSpec, NormSpec
+from vlmesh.llm_stage.backends.torch.quantised.packed import Packed
+from vlmesh.llm_stage.backends.torch.quantised.packing import Block, Packer
+from vlmesh.models.layer_spec import Attention, DeltaNet, Dense, Experts, LayerSpec, NormSpec
 
 SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run sm_80's code, and have the least
 NORM, PLUS_ONE = NormSpec("rms", 1e-6), NormSpec("rms", 1e-6, plus_one=True)
@@ -67,6 +69,21 @@ def sample(gpu):
     gumbel.pick(empty(1, 151936), empty(1, 3, dtype=torch.int64), floats, floats)
 
 
+def multiply(code, group_size, scale_type, has_zeros, dtype, gpu, num_experts=0):
+    """With act-order, where it has zero points."""
+    groups = np.arange(4096) // group_size
+    scales, zeros = empty(1, groups[-1] + 1, dtype=scale_type), empty(1) if has_zeros else None
+    block = Block(code, np.roll(groups, has_zeros), None, scales, zeros, empty(1) if code == "fp4" else None)
+    weight = Packed((Packer([[block] * (num_experts or 1)], 6144, scales.device).matrix,))
+    for num_rows in (1, 64, 512):
+        x = empty(num_rows, 4096, dtype=dtype)
+        if num_experts:
+            picks = routing.route(x[:, :num_experts], Experts(num_experts, 8, 3072), None)
+            products.multiply_by_experts(x, weight, picks, gathers=True)
+        else:
+            products.multiply(x, weight, None, None)
+
+
 def gemma(hidden_size, norm, *heads, **more):
     mixer = Attention(*heads, qk_norm=norm, two_way_images=True, **more)
     return LayerSpec(hidden_size, norm, mixer, Dense(4 * hidden_size, "gelu_tanh"), norm_places="both")
@@ -80,12 +97,26 @@ LAYERS = {
     "Qwen3-VL-8B": qwen(NORM, Attention(32, 8, 128, qk_norm=NORM)),
     "Qwen3.5-9B recurrent": qwen(PLUS_ONE, DeltaNet(16, 32, 128, 128, 4, 1e-6)),
     "Gemma 4 31B full": gemma(5376, NORM, 32, 4, 512, rope=range(256, 768), value_norm=True, values_are_keys=True),
+    "Qwen3-30B-A3B": LayerSpec(2048, NORM, Attention(32, 8, 128, qk_norm=NORM), Experts(128, 8, 768)),
 }
 FURTHER_LAYERS = {
     "Qwen3.5-9B full": qwen(PLUS_ONE, Attention(16, 4, 256, qk_norm=PLUS_ONE, rope=range(64), output_gate=True)),
     "Gemma 3 4B sliding": gemma(2560, PLUS_ONE, 8, 4, 256, window=1024),
     "Gemma 3 27B sliding": gemma(5376, PLUS_ONE, 32, 16, 128, window=1024),
     "Gemma 4 E2B shared": gemma(1536, NORM, 8, 1, 256, window=512, kv_from=0),
+}
+BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
+PRODUCTS = {
+    "AWQ": functools.partial(multiply, "int4", 128, torch.float16, True, BF16),
+    "FP8 experts": functools.partial(multiply, "fp8", 128, torch.float32, False, BF16, num_experts=128),
+}
+FURTHER_PRODUCTS = {
+    "NVFP4": functools.partial(multiply, "fp4", 16, FP8, False, BF16),
+    "int8": functools.partial(multiply, "int8", 4096, BF16, False, BF16),
+    "int8 with zero points": functools.partial(multiply, "int8", 32, BF16, True, BF16),
+    "int4 in float16": functools.partial(multiply, "int4", 32, torch.float16, False, torch.float16),
+    "int4 in float32": functools.partial(multiply, "int4", 64, BF16, True, torch.float32),
+    "experts with act-order": functools.partial(multiply, "int4", 128, BF16, True, BF16, num_experts=128),
 }
 
 
@@ -114,8 +145,8 @@ def compile_for(architecture, launch):
     }
 
 
-def main(layers):
-    cases = {name: functools.partial(run_layer, spec) for name, spec in layers.items()} | {"sampling": sample}
+def main(layers, others):
+    cases = {name: functools.partial(run_layer, spec) for name, spec in layers.items()} | others | {"sampling": sample}
     for architecture, shared_bytes in SHARED_BYTES.items():
         done = set()
         for case, run in cases.items():
@@ -130,4 +161,4 @@ def main(layers):
 
 
 if __name__ == "__main__":
-    main(LAYERS | FURTHER_LAYERS if "--all" in sys.argv else LAYERS)
+    main(*(LAYERS | FURTHER_LAYERS, PRODUCTS | FURTHER_PRODUCTS) if "--all" in sys.argv else (LAYERS, PRODUCTS))

@@ -39,4 +39,4 @@ def test_every_kernel_compiles_for_ampere_and_hopper(more):
     assert {(made["sm"], made["kernel"]) for made in compiled} == {(sm, name) for sm in (80, 90) for name in KERNELS}
     for made in compiled:
         assert made["spare_shared_bytes"] >= 0 and made["spilled_bytes"] <= MOST_SPILLED_BYTES, made
-    assert any(made["wgmma"] for made in compiled if made["kernel"] == "attention._attend")
+    assert {made["kernel"] for made in compiled if made["wgmma"]} >= {"attention._attend", "products._product"}

@@ -87,7 +87,7 @@ def test_a_wrong_kernel_gives_way_to_torch(one_layer, monkeypatch):
 @pytest.mark.parametrize("odd_bytes", [2, 4], ids=["torch's alone", "ours too"])
 def test_kernels_are_kept_where_a_layer_magnifies_rounding(one_layer, monkeypatch, odd_bytes):
     rotate, narrow = torch_ops.rotate, precision.Precision("float16", "float16", "float16", 2)
-    monkeypatch.setattr(precision, "Precision", lambda *others: narrow)  # which a CPU would not get
+    monkeypatch.setattr(precision, "Precision", lambda *others, **more: narrow)  # which a CPU would not get
     monkeypatch.setattr(torch_ops, "rotate", lambda x, *rope: rotate(x, *rope) * (-3 if x.itemsize == odd_bytes else 1))
     assert not on_kernels(one_layer[0])[1].fallbacks
 
