@@ -1,9 +1,8 @@
 """Compiles each kernel that layers of real sizes launch, for GPUs that need not be here.
 
-It prints a line of JSON for each. With --all it also takes `FURTHER_LAYERS`.
+It prints a line of JSON for each. With --all it also takes `FURTHER_LAYERS` and the A100.
 """
 
-import dataclasses
 import functools
 import json
 import re
@@ -30,7 +29,8 @@ from vlmesh.llm_stage.backends.torch.quantised.packed import Packed
 from vlmesh.llm_stage.backends.torch.quantised.packing import Block, Packer
 from vlmesh.models.layer_spec import Attention, DeltaNet, Dense, Experts, LayerSpec, NormSpec
 
-SHARED_BYTES = {80: 99 << 10, 90: 227 << 10}  # sm_86 and sm_89 run sm_80's code, and have the least
+GPUS = [(80, 99 << 10), (90, 227 << 10)]  # with shared memory; sm_86 and sm_89 run sm_80's code, and have the least
+A100 = (80, 163 << 10)
 NORM, PLUS_ONE = NormSpec("rms", 1e-6), NormSpec("rms", 1e-6, plus_one=True)
 
 
@@ -54,7 +54,6 @@ def run_layer(spec, gpu):
         cache, rope = empty(2, 64, mixer.num_kv_heads, mixer.head_dim), range(mixer.rope_columns.stop)
     states = dict.fromkeys(("states_in", "states_out", "num_lasting"), np.ones(1, np.int32))
     batch = batch_of([0], [1], [[0]], rope, window_block_ids=np.zeros(1, np.int32), **states)
-    batch = dataclasses.replace(batch, cos=batch.cos[:, : rope.stop], sin=batch.sin[:, : rope.stop])
     maker = TableMaker([mixer], 32, torch.bfloat16, gpu)
     for num_rows in (1, 512):
         packed, layout = maker.pack(batch, Room(num_rows, has_prompts=True))
@@ -100,6 +99,7 @@ LAYERS = {
     "Qwen3-30B-A3B": LayerSpec(2048, NORM, Attention(32, 8, 128, qk_norm=NORM), Experts(128, 8, 768)),
 }
 FURTHER_LAYERS = {
+    "no head norms, no rope": qwen(NORM, Attention(32, 8, 128, rope=range(0))),
     "Qwen3.5-9B full": qwen(PLUS_ONE, Attention(16, 4, 256, qk_norm=PLUS_ONE, rope=range(64), output_gate=True)),
     "Gemma 3 4B sliding": gemma(2560, PLUS_ONE, 8, 4, 256, window=1024),
     "Gemma 3 27B sliding": gemma(5376, PLUS_ONE, 32, 16, 128, window=1024),
@@ -120,7 +120,7 @@ FURTHER_PRODUCTS = {
 }
 
 
-def compile_for(architecture, launch):
+def compile_for(architecture, shared_bytes, launch):
     signature, constants, aligned = {}, {}, {}
     given = dict(zip(launch.kernel.arg_names, launch.arguments, strict=False)) | launch.options
     for index, parameter in enumerate(launch.kernel.params):
@@ -138,16 +138,16 @@ def compile_for(architecture, launch):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = map(int, re.search(r"REG:(\d+) STACK:(\d+)", usage).groups())
     return {
-        "spare_shared_bytes": SHARED_BYTES[architecture] - made.metadata.shared,
+        "spare_shared_bytes": shared_bytes - made.metadata.shared,
         "registers": registers,
         "spilled_bytes": spilled,
         "wgmma": "wgmma" in made.asm["ptx"],
     }
 
 
-def main(layers, others):
+def main(layers, others, gpus):
     cases = {name: functools.partial(run_layer, spec) for name, spec in layers.items()} | others | {"sampling": sample}
-    for architecture, shared_bytes in SHARED_BYTES.items():
+    for architecture, shared_bytes in gpus:
         done = set()
         for case, run in cases.items():
             launched = []
@@ -156,9 +156,12 @@ def main(layers, others):
             for launch in launched:
                 if launch.variant not in done:
                     done.add(launch.variant)
-                    made = compile_for(architecture, launch)
+                    made = compile_for(architecture, shared_bytes, launch)
                     print(json.dumps({"sm": architecture, "case": case, "kernel": launch.name} | made), flush=True)
 
 
 if __name__ == "__main__":
-    main(*(LAYERS | FURTHER_LAYERS, PRODUCTS | FURTHER_PRODUCTS) if "--all" in sys.argv else (LAYERS, PRODUCTS))
+    if "--all" in sys.argv:
+        main(LAYERS | FURTHER_LAYERS, PRODUCTS | FURTHER_PRODUCTS, [*GPUS, A100])
+    else:
+        main(LAYERS, PRODUCTS, GPUS)

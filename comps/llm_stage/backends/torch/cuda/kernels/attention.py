@@ -46,11 +46,15 @@ def tilings(group: int, head_dim: int, dtype: torch.dtype, shared_bytes: int) ->
     """The short one and the tall one, for a GPU whose programs may each have this much shared memory."""
     group = triton.next_power_of_2(group)
     head_bytes = _padded(head_dim) * dtype.itemsize
-    if head_bytes > 256 or dtype == torch.float32:
-        num_keys = 32 if head_bytes <= 512 else 16
-        return Tiling(max(group, 16), num_keys, 4, 1), Tiling(max(group, 32), num_keys, 4, 1)
-    tall = Tiling(max(group, 128), 64, 8, 3) if shared_bytes >= 160 << 10 else Tiling(max(group, 64), 64, 4, 2)
-    return Tiling(max(group, 16), 64, 4, 3), tall
+    num_keys, is_roomy = 64 if head_bytes <= 256 else 32 if head_bytes <= 512 else 16, shared_bytes >= 160 << 10
+    if dtype == torch.float32 or (head_bytes > 256 and shared_bytes < 96 << 10):
+        short, tall = Tiling(16, min(num_keys, 32), 4, 1), Tiling(32, min(num_keys, 32), 4, 1)
+    elif head_bytes > 512:  # a taller tile's sums would not fit the registers
+        short, tall = Tiling(16, num_keys, 4, 2), Tiling(32, num_keys, 8, 2)
+    else:
+        short = Tiling(16, num_keys, 4, 3)
+        tall = Tiling(128, num_keys, 8, 3) if is_roomy else Tiling(64, num_keys, 4 if head_bytes <= 256 else 8, 2)
+    return short._replace(height=max(short.height, group)), tall._replace(height=max(tall.height, group))
 
 
 def _padded(head_dim: int) -> int:
