@@ -32,10 +32,10 @@ class Runner:
         self.weight_bytes = self.backend.weight_bytes + self._inputs.num_bytes
         self.pools = Pools()
         self.contents = LabelledPools(self.backend, config, self.pools)
-        needs_more = spec.cross_layers or spec.sliding_window or spec.is_recurrent or spec.layer_inputs
+        needs_more = spec.cross_layers or spec.is_recurrent  # a wrong forecast would spoil a state
         looks_ahead = len(config.layers) == spec.num_layers and self.backend.works_in_background and not needs_more
         self.num_spare_blocks = _SPARE_BLOCKS if looks_ahead else 0
-        """They follow the pool, and the scheduler does not know of them. Only a stage that looks ahead has any."""
+        """They follow each pool, and the scheduler does not know of them. Only a stage that looks ahead has any."""
 
     def allocate(self, pools: Pools, to_profile: bool = False) -> None:
         """Makes the pools, then runs two steps so that the first request does not pay for lazy set-up."""
@@ -79,14 +79,19 @@ class Runner:
         return self.backend.logits(*self._prepare(step, hidden)[:2])
 
     def batch_ahead(self, step: pb.Step) -> Batch:
-        """For a step of text alone, which may use the spare blocks. Its rows are the first `hidden_size` columns."""
-        batch = self._make_batch(step, self._with_spares)
-        carried = np.zeros((len(step.token_ids), self.row_size), np.float32)
-        return dataclasses.replace(batch, side=self._inputs.side_rows(step, carried))
+        """For a step of text alone, which may use the spare blocks. Its tokens need not be known yet."""
+        return self._make_batch(step, self._with_spares)
+
+    def logits_ahead(self, step: pb.Step, batch: Batch) -> Logits:
+        """Once they are."""
+        hidden = self.embed(step, {})
+        batch = dataclasses.replace(batch, side=self._inputs.side_rows(step, hidden))
+        return self.backend.logits(batch, np.ascontiguousarray(hidden[:, : self.config.spec.hidden_size]))
 
     @property
     def _with_spares(self) -> Pools:
-        return self.pools._replace(blocks=self.pools.blocks + self.num_spare_blocks)
+        blocks, window_blocks, states = self.pools
+        return Pools(blocks + self.num_spare_blocks, window_blocks + self.num_spare_blocks, states)
 
     def _prepare(self, step: pb.Step, hidden: Array) -> tuple[Batch, Array, Array]:
         """With the tokens' hidden states, and the states of new images."""

@@ -154,8 +154,8 @@ class Backend(Protocol):
         """`forward` on the last stage, for a sampler."""
         return HostLogits(self.forward(batch, hidden))
 
-    def copy_blocks(self, moves: Sequence[tuple[int, int]]) -> None:
-        """From each first KV block to the second."""
+    def copy_blocks(self, pool: str, moves: Sequence[tuple[int, int]]) -> None:
+        """From each first block to the second, in the pool of this name."""
         raise NotImplementedError
 
     def export_units(self, stretches: Sequence[Stretch]) -> list[bytes]:

@@ -4,6 +4,7 @@ import random
 
 import pytest
 
+from support import random_decoders
 from support.adapters import random_adapter
 from support.stages import BLOCK, Stages
 from vlmesh.llm_stage.look_ahead import LookAhead
@@ -18,7 +19,7 @@ NUM_BLOCKS = 40
 def converse(runner, seed, disturbance):
     """Streams that now and then sit a step out, get another token than was picked, or give their blocks away."""
     choices, ahead, sampler = random.Random(seed), LookAhead(runner), Sampler(None)
-    free, log, num_hits = list(range(NUM_BLOCKS)), [], 0
+    spec, free, log, num_hits = runner.config.spec, list(range(NUM_BLOCKS)), [], 0
 
     def new():
         return {
@@ -39,7 +40,10 @@ def converse(runner, seed, disturbance):
             tokens, past, blocks = stream.values()
             blocks += [free.pop() for _ in range(-(-len(tokens) // BLOCK) - len(blocks))]
             sampling = {"temperature": 1, "seed": tokens[0], "top_logprobs": 0}
-            step.chunks.add(num_past=past, num_tokens=len(tokens) - past, block_ids=blocks, sampling=sampling)
+            chunk = step.chunks.add(num_past=past, num_tokens=len(tokens) - past, sampling=sampling)
+            chunk.block_ids.extend(blocks * spec.keeps_all_tokens)
+            if window := spec.sliding_window:
+                chunk.window_block_ids.extend(block ^ 1 for block in blocks[max(past + 1 - window, 0) // BLOCK :])
             step.token_ids.extend(tokens[past:])
             step.positions.extend(range(past, len(tokens)))
         num_hits += bool(logits := ahead.take(step))
@@ -55,12 +59,15 @@ def converse(runner, seed, disturbance):
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
-def test_answers_stay_the_same(tiny_text, device):
-    (plain,) = Stages(tiny_text, ["torch"], [4], num_blocks=NUM_BLOCKS).runners
-    (eager,) = Stages(tiny_text, ["torch"], [4], num_blocks=NUM_BLOCKS, devices=(device,)).runners
+@pytest.mark.parametrize("name", ["llama", "mistral", "gemma4-e"])
+def test_answers_stay_the_same(tiny_text, tmp_path, name, device):
+    kinds = {"layer_types": ["sliding_attention", "full_attention"] * 2} if name == "gemma4-e" else {}
+    folder = tiny_text if name == "llama" else random_decoders.save(tmp_path, name, num_hidden_layers=4, **kinds)
+    (plain,) = Stages(folder, ["torch"], [4], num_blocks=NUM_BLOCKS).runners
+    (eager,) = Stages(folder, ["torch"], [4], num_blocks=NUM_BLOCKS, devices=(device,)).runners
     if device == "cpu":
         eager.num_spare_blocks = 3
-        eager.allocate(Pools(NUM_BLOCKS))
+        eager.allocate(Pools(NUM_BLOCKS, NUM_BLOCKS))
     for disturbance, hits in ((0, [49]), (0.06, range(20, 49)), (0.5, range(3))):
         (expected, no_hits), (ours, num_hits) = (converse(runner, 1, disturbance) for runner in (plain, eager))
         assert ours == pytest.approx(expected, abs=1e-4)

@@ -146,10 +146,10 @@ class Decoder(Backend):
         return torch.cuda.max_memory_reserved(self.device) if self.device.type == "cuda" else None
 
     @torch.inference_mode()
-    def copy_blocks(self, moves: Sequence[tuple[int, int]]) -> None:
+    def copy_blocks(self, pool: str, moves: Sequence[tuple[int, int]]) -> None:
         sources, targets = upload(np.array(moves), self.device).unbind(1)
-        for pool, blocks in self._pools.tensors:
-            if pool == "blocks":
+        for name, blocks in self._pools.tensors:
+            if name == pool:
                 blocks[:, :, targets] = blocks[:, :, sources]
 
     def export_units(self, stretches: Sequence[Stretch]) -> list[bytes]:
