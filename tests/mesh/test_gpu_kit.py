@@ -13,7 +13,7 @@ from support.paths import ROOT
 
 # With a later typer, transformers would bring pydantic along.
 BARE = ["torch==2.11.0", "transformers==5.17.0", "huggingface-hub==1.33.0", "numpy==2.5.2", "typer<0.25"]
-SIDES = ["mesh", "stage", "transformers"]
+SIDES = ["mesh", "stage", "transformers", "int4", "experts"]
 CASES = ["1 client", "64 clients", "64 clients, top_p only", "prompts"]
 
 

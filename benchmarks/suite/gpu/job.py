@@ -5,7 +5,7 @@ import functools
 import json
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -42,6 +42,10 @@ class Sizes:
     tile: int
     read_bytes: int
     matrix_side: int
+    experts: int = 0
+    """With `mlp` as the width of each."""
+
+    active_experts: int = 0
 
     @property
     def layer_weights(self) -> int:
@@ -77,6 +81,10 @@ _REAL_AND_TINY = {  # Qwen3-VL-8B's decoder, and InternViT-300M
     "matrix_side": (8192, 128),
 }
 REAL, TINY = (Sizes(**{name: pair[which] for name, pair in _REAL_AND_TINY.items()}) for which in (0, 1))
+MIXTURES = {  # 8 of Qwen3-30B-A3B's 48 layers
+    REAL: replace(REAL, layers=8, hidden=2048, mlp=768, kv_heads=4, experts=128, active_experts=8),
+    TINY: replace(TINY, mlp=32, experts=4, active_experts=2),
+}
 
 
 @functools.cache

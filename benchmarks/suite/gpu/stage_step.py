@@ -31,9 +31,9 @@ class _Stage:
         self._job, self._prompts, self._number = job, Prompts(job.sizes.vocabulary), 0
         self._steps, self._results = asyncio.Queue[Step](), asyncio.Queue[StepResult]()
 
-    async def start(self) -> None:
+    async def start(self, **flags: str) -> None:
         checkpoint, model = open_model(self._job.weights)
-        settings = StageSettings(**{} if self._job.on_gpu else {"backend": "torch", "dtype": "bfloat16"})
+        settings = StageSettings(**flags | ({} if self._job.on_gpu else {"backend": "torch", "dtype": "bfloat16"}))
         loader, spec, options = Loader(settings, checkpoint, model), model.decoder, SchedulerSettings()
         status = loader.offer()
         self._workload = plan_layers(spec, [status.capacity], options).workload
@@ -47,7 +47,9 @@ class _Stage:
         )
         mesh = SimpleNamespace(report=self._report, leaders=SimpleNamespace(failure_timeout_s=60))
         executor = Executor(loader, ImageStore(spec.hidden_size, self._report, timeout_s=60), mesh, status)
-        await executor.activate(assignment, await executor.load(assignment, is_preload=False))
+        runner = await executor.load(assignment, is_preload=False)
+        await executor.activate(assignment, runner)
+        assert not runner.backend.fallbacks, runner.backend.fallbacks
         self._link = asyncio.create_task(executor.Run(self._frames(), None))
 
     def _report(self, report: pb.Report) -> None:
@@ -104,10 +106,19 @@ class _Stage:
 
 
 def run(job: Job) -> None:
+    measure(job, "stage", ("tokens_s", "bytes_s", "flop_s"))
+
+
+def measure(job: Job, side: str, kept: tuple[str, ...] = ("tokens_s",), **flags: str) -> None:
+    """The other figures count the bytes and products of the dense model at 16 bits."""
     stage = _Stage(job)
     with asyncio.Runner(loop_factory=uvloop.new_event_loop) as loop:
-        loop.run(stage.start())
+        loop.run(stage.start(**flags))
         works = {name: functools.partial(stage.decode, *case) for name, case in DECODING.items()}
         works["prompts"] = functools.partial(stage.prompt, job.sizes.num_long_prompts)
         for name, work in works.items():
-            job.measure(f"stage {name}", lambda work=work: loop.run(work()), warm_up=False)
+            job.measure(
+                f"{side} {name}",
+                lambda work=work: {key: value for key, value in loop.run(work()).items() if key in kept},
+                warm_up=False,
+            )

@@ -4,6 +4,7 @@ from ..report import Section
 from .job import DECODING, Results
 
 _SIDES = {"mesh": "vlmesh over REST", "stage": "Its stage alone", "transformers": "transformers"}
+_STAGES = {"stage": "bfloat16", "int4": "`--quantization int4`", "experts": "Experts, 8 layers"}
 
 
 def section(results: Results) -> Section:
@@ -22,6 +23,9 @@ def section(results: Results) -> Section:
     made.table("Tokens/s (share of the limit)", *_SIDES.values()).extend(
         [title, *(cell(f"{side} {name}", "{tokens_s:,.0f}", with_share=True) for side in _SIDES)]
         for title, name in rows.items()
+    )
+    made.table("Tokens/s of the stage alone", *_STAGES.values()).extend(
+        [title, *(cell(f"{side} {name}", "{tokens_s:,.0f}") for side in _STAGES)] for title, name in rows.items()
     )
     many = f"mesh {list(DECODING)[1]}"
     others = {

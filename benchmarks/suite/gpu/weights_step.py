@@ -30,10 +30,12 @@ def _shards(sizes: Sizes) -> list[Shard]:
         "self_attn.k_norm": ((sizes.head_dim,), 0.1),
         "self_attn.o_proj": ((hidden, queries), (depth * queries) ** -0.5),
         "post_attention_layernorm": ((hidden,), 0.1),
-        "mlp.gate_proj": ((sizes.mlp, hidden), inward),
-        "mlp.up_proj": ((sizes.mlp, hidden), inward),
-        "mlp.down_proj": ((hidden, sizes.mlp), (depth * sizes.mlp) ** -0.5),
     }
+    for mlp in [f"mlp.experts.{number}" for number in range(sizes.experts)] or ["mlp"]:
+        layer[f"{mlp}.gate_proj"] = layer[f"{mlp}.up_proj"] = ((sizes.mlp, hidden), inward)
+        layer[f"{mlp}.down_proj"] = ((hidden, sizes.mlp), (depth * sizes.mlp) ** -0.5)
+    if sizes.experts:
+        layer["mlp.gate"] = ((sizes.experts, hidden), inward)
     return [
         {"model.embed_tokens": ((sizes.vocabulary, hidden), 1.0)},
         {"model.norm": ((hidden,), 0.1), "lm_head": ((sizes.vocabulary, hidden), _LOGIT_SPREAD * inward)},
@@ -42,14 +44,17 @@ def _shards(sizes: Sizes) -> list[Shard]:
 
 
 def run(job: Job) -> None:
-    folder, sizes = Path(job.weights), job.sizes
+    write_checkpoint(Path(job.weights), job.sizes, job.device)
+
+
+def write_checkpoint(folder: Path, sizes: Sizes, device: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
 
     def write(number: int, shard: Shard) -> dict[str, str]:
-        generator, file = torch.Generator(job.device).manual_seed(number), f"model-{number:05}.safetensors"
+        generator, file = torch.Generator(device).manual_seed(number), f"model-{number:05}.safetensors"
         tensors = {}
         for name, (shape, spread) in shard.items():
-            values = torch.empty(shape, dtype=torch.bfloat16, device=job.device)
+            values = torch.empty(shape, dtype=torch.bfloat16, device=device)
             tensors[f"{name}.weight"] = values.normal_(float(len(shape) == 1), spread, generator=generator).cpu()
         save_file(tensors, folder / file, {"format": "pt"})
         return dict.fromkeys(tensors, file)
@@ -61,6 +66,14 @@ def run(job: Job) -> None:
         places = {name: file for shard in written for name, file in shard.items()}
     template = "{% for m in messages %}<|im_start|>{{ m.content }}<|im_end|>{% endfor %}<|im_start|>"
     end = {"eos_token_id": sizes.vocabulary - 1}
+    mixture = {
+        "architectures": ["Qwen3MoeForCausalLM"],
+        "model_type": "qwen3_moe",
+        "num_experts": sizes.experts,
+        "num_experts_per_tok": sizes.active_experts,
+        "moe_intermediate_size": sizes.mlp,
+        "norm_topk_prob": True,
+    }
     files = {
         "model.safetensors.index.json": {"metadata": {}, "weight_map": places},
         "tokenizer_config.json": {"eos_token": "<|im_end|>", "chat_template": template},
@@ -81,6 +94,7 @@ def run(job: Job) -> None:
             "rms_norm_eps": 1e-6,
             "tie_word_embeddings": False,
             **end,
+            **(mixture if sizes.experts else {}),
         },
     }
     for name, content in files.items():
