@@ -57,6 +57,7 @@ def make_report(settings: PlanSettings, model: Model) -> dict[str, Any]:
         "model": settings.model,
         "parameters": total,
         "active_parameters": active,
+        "stored_format": _stored_format(model),
         "stages": stages,
         "encoder": encoder
         and {
@@ -71,6 +72,11 @@ def make_report(settings: PlanSettings, model: Model) -> dict[str, Any]:
         "fewest_stages": fewest,
         "note": note or None,
     }
+
+
+def _stored_format(model: Model) -> str | None:
+    schemes = dict.fromkeys(map(str, model.schemes.values()))
+    return f"{model.quant_method} ({'; '.join(schemes)})" if schemes else None
 
 
 def _stage(settings: PlanSettings, model: Model, layout: Layout, index: int, sized: bool) -> dict[str, Any]:
@@ -130,6 +136,8 @@ def _print_table(report: dict[str, Any]) -> None:
         print("The peak is that of one GPU. Stage 0's embedding stays in host memory.")
     total, active = report["parameters"], report["active_parameters"]
     print(f"Parameters: {total:,}" + (f", of which {active:,} are active for a token." if active < total else "."))
+    if report["stored_format"]:
+        print(f"Stored as: {report['stored_format']}.")
     print(f"Context: {report['max_model_len']} tokens.")
     if report["fewest_stages"]:
         print(f"The fewest stages that fit: {report['fewest_stages']}.")

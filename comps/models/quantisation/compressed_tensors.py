@@ -36,8 +36,10 @@ class _Weights(BaseModel):
         strategy = self.strategy or ("group" if size > 0 else "channel" if size else "tensor")
         if strategy in ("tensor", "channel"):
             return WHOLE if strategy == "tensor" else 1, WHOLE
-        if block := self.block_structure if strategy == "block" else size > 0 and (1, size):
-            return block
+        if strategy == "block" and self.block_structure:
+            return self.block_structure
+        if strategy != "block" and size > 0:
+            return 1, size
         raise VlmeshError(f"{where}: the strategy {strategy} needs a group_size or a block_structure")
 
 

@@ -72,10 +72,14 @@ class Quantisation:
         """For a module whose tensors are quantised, the likeliest first.
 
         Rules name modules as some version of transformers did in memory, so one that does not match may be meant too.
+        Only the tensors' types and shapes may tell: a lost zero point must not make a module symmetric.
         """
         rules = [rule for rule in self.rules if rule.scheme]
         rules.sort(key=lambda rule: not any(map(rule.modules.match, names)))
-        return list(dict.fromkeys(rule.scheme for rule in rules if rule.scheme))
+        distinct: dict[object, Scheme] = {}
+        for scheme in filter(None, (rule.scheme for rule in rules)):
+            distinct.setdefault((scheme.bits, scheme.is_float, scheme.block), scheme)
+        return list(distinct.values())
 
 
 def any_of(names: Iterable[str]) -> str:

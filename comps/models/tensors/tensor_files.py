@@ -76,7 +76,7 @@ class TensorFiles:
 
     def paths(self, names: Iterable[str]) -> list[Path]:
         """The files that decide these tensors."""
-        paths = set()
+        paths: set[Path] = set()
         for name in names:
             paths |= {self._shards.path(part) for part in tensors_of(name, self._shards)}
             if self._quantisation and name in self._packed:

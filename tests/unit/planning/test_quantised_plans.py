@@ -7,7 +7,7 @@ import torch
 
 from support import tiny
 from support.quantised import DECODER_MATRICES, quantised_copy
-from vlmesh.cli.commands.plan import make_report
+from vlmesh.cli.commands.plan import make_report, run
 from vlmesh.cli.settings import PlanSettings
 from vlmesh.common import host
 from vlmesh.common.devices import Gpu
@@ -51,6 +51,11 @@ def test_each_stage_counts_what_is_stored_with_or_without_the_weights(plain, tmp
     assert planned == pytest.approx([sum(len(t.span) for t in tensors) - last, last], rel=0.05)
     (folder / "model.safetensors").unlink()
     assert [stage["weight_bytes"] for stage in stages(folder, layer_split="3,1")] == planned
+
+
+def test_the_plan_names_the_format(awq, capsys):
+    run(PlanSettings(model=str(awq), device="cpu"))
+    assert "Stored as: awq (int4, groups of 128, zero points)." in capsys.readouterr().out
 
 
 def test_a_back_end_that_widens_the_weights_is_planned_so(plain, awq):

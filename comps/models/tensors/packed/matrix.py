@@ -29,7 +29,7 @@ class PackedMatrix:
         cls, shards: Shards, settings: Quantisation, name: str, aliases: Sequence[str], shape: Shape, transposed: bool
     ) -> "PackedMatrix":
         """By the first of the settings' schemes that the tensors fit. `shape` is that of the weight as stored."""
-        tensors, errors = tensors_of(name, shards), []
+        tensors, errors = tensors_of(name, shards), list[VlmeshError]()
         if len(shape) != (2 if name.endswith(".weight") else 3):
             raise VlmeshError(f"tensor {tensors[0]} is quantised, which only a linear layer's matrix may be")
         height, width = shape[-2:][:: -1 if transposed else 1]
@@ -88,7 +88,7 @@ class PackedMatrix:
         if grid is None:
             return plain
         groups, count = self.shards.read(grid.name).reshape(-1), self.layout.scales.shape[1]
-        if not self.scheme.act_order and (groups == -1).all():  # compressed-tensors' mark for one that was never set
+        if not self.scheme.act_order and groups.min() == groups.max() in (0, -1):  # it was never filled in
             return plain
         _require(groups.min() >= 0 and groups.max() < count, grid, f"names a group outside 0 to {count - 1}")
         is_even = np.array_equal(np.bincount(groups), np.bincount(plain))

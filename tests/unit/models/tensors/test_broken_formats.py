@@ -8,7 +8,8 @@ import torch
 
 from support import tiny
 from support.hub import MockHub
-from support.quantised import quantised_copy
+from support.quantised import FORMATS, quantised_copy
+from support.quantised import settings as settings_for
 from support.stored_weights import weights_of
 from vlmesh.common.errors import VlmeshError
 from vlmesh.models import open_model
@@ -85,6 +86,16 @@ def test_a_tensor_that_would_change_the_answers_is_not_ignored(plain, tmp_path, 
     folder = quantised_copy(plain, tmp_path / "q", kind, 32)
     tiny.edit_tensors(folder, lambda tensors: tensors.update({f"{UP}.{part}": torch.ones(128)}))
     with pytest.raises(VlmeshError, match=rf"unexpected tensor {UP}\.{part}"):
+        load(folder)
+
+
+def test_a_lost_zero_point_does_not_pass_for_a_symmetric_groups_module(plain, tmp_path):
+    folder, symmetric = quantised_copy(plain, tmp_path / "q", "w4a16-asym", 32), FORMATS["w4a16"].with_group(32)
+    own = json.loads((folder / "config.json").read_text())["quantization_config"]["config_groups"]
+    other = settings_for(symmetric, [])["config_groups"]["group_0"] | {"targets": ["lm_head"]}
+    edit_settings(folder, config_groups=own | {"group_1": other})
+    tiny.edit_tensors(folder, lambda tensors: tensors.pop(f"{UP}.weight_zero_point"))
+    with pytest.raises(VlmeshError, match=rf"tensor {UP}\.weight_zero_point is missing"):
         load(folder)
 
 
