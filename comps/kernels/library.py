@@ -71,6 +71,12 @@ class Kernels:
             matrix.data = address
             address += self.library.matrix_bytes(matrix)
 
+    def scale_columns(self, matrix: Pointer, scales: Array) -> None:
+        """Of a placed matrix, before `pack`. Its products change only in how they are rounded."""
+        if not (matrix.data and matrix.has_input_scales) or scales.shape != (matrix.num_inputs,):
+            raise ValueError(f"the matrix has no place for column scales of shape {scales.shape}")
+        self.library.matrix_scale_columns(matrix, ffi.from_buffer("float[]", np.ascontiguousarray(scales, np.float32)))
+
     def pack(
         self, matrix: Pointer, first_row: int, weights: Array, biases: Array | None = None, scales: Array | None = None
     ) -> None:

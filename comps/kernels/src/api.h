@@ -37,6 +37,10 @@ size_t matrix_bytes(const Matrix *matrix);
 // The scratch memory that one row takes once it is prepared for a product with this matrix.
 size_t prepared_row_bytes(const Matrix *matrix);
 
+// For a matrix that `has_input_scales`, before it is packed: each column is multiplied by its scale before it is
+// rounded, and its input divided.
+void matrix_scale_columns(const Matrix *matrix, const float *scales);
+
 // Packs [count][num_inputs] weights and their biases as the rows from `first` on. Each row's results, bias included,
 // will be multiplied by its scale. In a gated matrix all the gates' rows come first.
 void matrix_pack(Pool *pool, const Matrix *matrix, int first, int count, const void *weights, Format format,

@@ -32,14 +32,15 @@
 #define SPAN 8
 #define NUM_TIERS 2
 
-// For each Code, what a nibble stands for, plus LEVEL_ZERO. Ours round a normal distribution with the least error.
+// For each Code, what a nibble stands for, plus LEVEL_ZERO. Ours ascend, and round a normal distribution with the
+// least error. They are not symmetric, so that the sign of a group's scale chooses between two grids.
 #define LEVEL_ZERO 64
 #define UP(level) (LEVEL_ZERO + level)
 #define DOWN(level) (LEVEL_ZERO - level)
 #define EIGHT(f, a, b, c, d, e, g, h, i) f(a), f(b), f(c), f(d), f(e), f(g), f(h), f(i)
 #define MIRRORED(...) {EIGHT(UP, __VA_ARGS__), EIGHT(DOWN, __VA_ARGS__)}
 static const uint8_t LEVELS[][16] = {
-    [ROTATED] = MIRRORED(1, 4, 7, 10, 14, 18, 23, 30),
+    [ROTATED] = {EIGHT(DOWN, 30, 23, 18, 14, 11, 8, 5, 2), EIGHT(UP, 1, 4, 7, 10, 13, 17, 22, 28)},
     [INTEGER] = {EIGHT(DOWN, 8, 7, 6, 5, 4, 3, 2, 1), EIGHT(UP, 0, 1, 2, 3, 4, 5, 6, 7)},
     [MINIFLOAT] = MIRRORED(0, 1, 2, 3, 4, 6, 8, 12),  // twice e2m1
 };

@@ -1,7 +1,7 @@
 """Turns named weights into the matrices and vectors that the kernels read."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, Protocol, cast, runtime_checkable
 
 import numpy as np
@@ -19,6 +19,9 @@ Storage = Literal["stored", "float32", "bfloat16", "float16", "int8", "int4"]
 
 A module that the checkpoint has quantised stays as it is, unless this is float32.
 """
+
+ColumnScales = Callable[[Sequence[str], int | None], Array]
+"""For modules that are rounded as one matrix, and their expert. A column with a larger scale is rounded more finely."""
 
 _VALUES_PER_READ = 1 << 20
 _ROUNDED = {"int8": {"bits": 8}, "int4": {"bits": 4, "scale_width": constants.GROUP, "format": constants.BFLOAT16}}
@@ -52,6 +55,7 @@ class _Unfilled(NamedTuple):
     dtype: np.dtype[Any] | None
     """None below 16 bits."""
 
+    column_scales: ColumnScales | None
     expert: int | None = None
     owner: Pointer = None
     """The array that an expert's matrix lies in, which must last as long."""
@@ -98,7 +102,9 @@ class Matrices:
 
     def _fill(self, unfilled: _Unfilled) -> None:
         """Reads a block of rows at a time, so that loading needs little more memory than its result."""
-        matrix, linear, dtype, expert, _ = unfilled
+        matrix, linear, dtype, column_scales, expert, _ = unfilled
+        if column_scales and matrix.has_input_scales:
+            self._kernels.scale_columns(matrix, column_scales(linear.modules, expert))
         weights, done = self._weights, 0
         for module in linear.modules:
             name, vectors = f"{module}.weight", (f"{module}.bias", f"{module}.scale")
@@ -131,8 +137,14 @@ def _layer_of(unfilled: _Unfilled) -> str:
 class Packer:
     """What it hands out points into memory that it and the kernels hold."""
 
-    def __init__(self, kernels: Kernels, weights: Weights, storage: Callable[[str], Storage]) -> None:
-        self._kernels, self._weights, self._storage = kernels, weights, storage
+    def __init__(
+        self,
+        kernels: Kernels,
+        weights: Weights,
+        storage: Callable[[str], Storage],
+        column_scales: ColumnScales | None = None,
+    ) -> None:
+        self._kernels, self._weights, self._storage, self._column_scales = kernels, weights, storage, column_scales
         self._vectors: list[Pointer] = []
         self._structs: list[Pointer] = []
         self._unfilled: list[_Unfilled] = []
@@ -169,7 +181,7 @@ class Packer:
         """Of one of `parts`. It has no data until `pack`."""
         dtype = self._dtype(linear)
         self._structs.append(ffi.new("Matrix *", self._fields(linear, (), num_inputs, gated, dtype)))
-        self._unfilled.append(_Unfilled(self._structs[-1], linear, dtype))
+        self._unfilled.append(_Unfilled(self._structs[-1], linear, dtype, self._column_scales))
         return self._structs[-1]
 
     def expert_matrices(self, linear: Linear, count: int, num_inputs: int, gated: bool = False) -> Pointer:
@@ -177,14 +189,17 @@ class Packer:
         dtype = self._dtype(linear, expert=0)
         matrices = ffi.new("Matrix[]", [self._fields(linear, (count,), num_inputs, gated, dtype)] * count)
         self._structs.append(matrices)
-        self._unfilled += [_Unfilled(matrices + expert, linear, dtype, expert, matrices) for expert in range(count)]
+        self._unfilled += [
+            _Unfilled(matrices + expert, linear, dtype, self._column_scales, expert, matrices)
+            for expert in range(count)
+        ]
         return matrices
 
     def pack(self, fill: Filler) -> int:
         """Lays the matrices out in the order of their use, and has them filled. Returns the bytes of all weights."""
         memory = self._kernels.place([unfilled.matrix for unfilled in self._unfilled])
         fill(Matrices(self._kernels, self._weights, self._unfilled, memory))
-        del self._weights, self._unfilled, self._codings  # the first may be whole tensors in memory
+        del self._weights, self._column_scales, self._unfilled, self._codings  # these may hold whole tensors in memory
         return len(memory) + sum(map(ffi.sizeof, self._vectors))
 
     def _held_as(self, module: str) -> Storage | Coding:
@@ -216,4 +231,6 @@ class Packer:
         if dtype is not None:
             return fields | {"bits": 8 * dtype.itemsize, "format": FORMATS[dtype]}
         held_as = self._held_as(linear.modules[0])
-        return fields | (held_as.fields if isinstance(held_as, Coding) else _ROUNDED[held_as])
+        if isinstance(held_as, Coding):
+            return fields | held_as.fields
+        return fields | _ROUNDED[held_as] | {"has_input_scales": bool(self._column_scales)}

@@ -15,7 +15,7 @@ from ..ops import FurtherOps
 from .buffers import assign_buffers, lifetimes
 from .low_ranks import Factors, LowRankPacker
 from .operations import Operation, Value
-from .packing import Filler, Matrices, Packer, Storage, Weights
+from .packing import ColumnScales, Filler, Matrices, Packer, Storage, Weights
 from .recorder import Recorder
 from .step import Step
 
@@ -38,8 +38,9 @@ class Program:
         kv_bits: Literal[8, 16] = 16,
         fill: Filler = Matrices.fill,
         adapters: Sequence[Factors] = (),
+        column_scales: ColumnScales | None = None,
     ) -> None:
-        self._kernels, self._packer, self._width = kernels, Packer(kernels, weights, storage), width
+        self._kernels, self._packer, self._width = kernels, Packer(kernels, weights, storage, column_scales), width
         low_ranks = LowRankPacker(kernels, weights, adapters)
         recorder = Recorder(self._packer, low_ranks, lambda head_dim: kernels.library.kv_page_bytes(head_dim, kv_bits))
         first = Value(width)

@@ -16,22 +16,16 @@ from ....layers.native.program import Program
 from ....layers.native.step import Step
 from ....planning.pools import Pools
 from ...precision import Precision
+from ...rounding.importance import Importance
+from ...rounding.widths import rounding_of
 from ...weights import StageWeights
 from ...weights.adapters import adapters_beside
 from ..base import BackendConfig, Batch, HostBackend, Stretch
 from .pages import Pages
 
-# q, k and v are a sixth of the weights, and would cause half of int4's loss.
-_AT_LEAST_INT8 = {"head", "q", "k", "v", "delta_q", "delta_k", "delta_v"}
-# These are tiny. An error in them picks another expert, or stays in a state.
-_NEVER_QUANTISED = {"router", "shared_gate", "delta_a", "delta_b"}
 
-
-def _storage(precision: Precision, module: str) -> Storage:
-    name = module.rpartition(".")[2]
-    if not precision.quantization or name in _NEVER_QUANTISED:
-        return precision.weights or "stored"
-    return "int8" if name in _AT_LEAST_INT8 else precision.quantization
+def _storage(precision: Precision, num_layers: int, module: str) -> Storage:
+    return rounding_of(module, precision.quantization, num_layers) or precision.weights or "stored"
 
 
 class NativeBackend(HostBackend):
@@ -40,7 +34,7 @@ class NativeBackend(HostBackend):
         if block_size != constants.BLOCK:
             raise VlmeshError(f"the native back end needs KV blocks of {constants.BLOCK} tokens, not {block_size}")
         stack, head = Stack.of(spec, config.layers), Head.of(spec)
-        storage, placement = partial(_storage, precision), config.placement
+        storage, placement = partial(_storage, precision, spec.num_layers), config.placement
         fill = placement.fill if placement else Matrices.fill
         self._config, self._kernels = config, Kernels(config.num_threads)
         self._kv_bits: Literal[8, 16] = 8 if precision.kv_cache == "int8" else 16
@@ -48,7 +42,8 @@ class NativeBackend(HostBackend):
         record = partial(
             Program, self._kernels, weights, spec.hidden_size, storage=storage, fill=fill, adapters=adapters
         )
-        self._layers = record(stack, kv_bits=self._kv_bits)
+        column_scales = Importance(weights).column_scales if precision.quantization == "int4" else None
+        self._layers = record(stack, kv_bits=self._kv_bits, column_scales=column_scales)
         self._head = (record(head.logits), record(head.states)) if config.has_head else None
         self._states: Array = np.empty((0, spec.hidden_size), np.float32)
         self.weight_bytes = self._layers.weight_bytes + (self._head[0].weight_bytes if self._head else 0)
