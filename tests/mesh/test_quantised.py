@@ -27,10 +27,6 @@ TEXT = [{"role": "user", "content": STORY}]
 WORDS = " ".join(tiny.CORPUS.split() * 3)
 
 
-def sweep(kind):
-    return pytest.param(kind, marks=pytest.mark.sweep)
-
-
 def check(source, folder, kind, group_size, chat, flags=""):
     served = quantised_copy(source, folder / "q", kind, group_size, exact=folder / "exact", pack=packed_by_library)
     oracle = families.Oracle(folder / "exact")
@@ -58,12 +54,9 @@ def published(name):
 
 
 @pytest.mark.real
+@pytest.mark.sweep
 @pytest.mark.parametrize(
-    "kind",
-    [
-        "w4a16",
-        *map(sweep, ["awq", "gptq", "gptq-act-order", "gptq-v2", "w8a8", "fp8-rows", "nvfp4", "fp8-block"]),
-    ],
+    "kind", ["awq", "gptq", "gptq-act-order", "gptq-v2", "w4a16", "w8a8", "fp8-rows", "nvfp4", "fp8-block"]
 )
 def test_smollm(tmp_path, kind):
     """Its width of 576 is nine groups of 64, and four and a half blocks of 128."""
@@ -84,8 +77,10 @@ def test_a_mixture_of_experts_with_a_picture(tmp_path, kind):
     check(source, tmp_path, kind, 16, [user(noise(150, 70), WORDS)])
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize(("kind", "flags"), [("awq", ""), ("gptq-act-order", "--tensor-parallel-size 2")])
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("awq", ""), pytest.param("gptq-act-order", "--tensor-parallel-size 2", marks=pytest.mark.sweep)],
+)
 def test_widths_that_fit_groups_of_128(tmp_path, kind, flags):
     source = tiny.llama(tmp_path / "plain", dtype=torch.bfloat16, hidden_size=256, intermediate_size=384)
     check(source, tmp_path, kind, 128, [{"role": "user", "content": WORDS}], flags)

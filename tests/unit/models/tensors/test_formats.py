@@ -1,6 +1,7 @@
 """Quantised checkpoints give each stage and rank its part of the very weights that they stand for."""
 
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -15,6 +16,8 @@ from support.quantised import DECODER_MATRICES, FORMATS, quantised_copy
 from support.stored_weights import assert_same_weights, weights_of
 from vlmesh.models import open_model
 from vlmesh.vision_encoder.towers import load_tower
+
+EXPERTS = "model.language_model.layers.0.mlp.experts"
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +56,15 @@ def test_experts_are_read_one_by_one_or_from_their_stack(mixture, tmp_path, kind
     quantised_copy(mixture, tmp_path / "q", kind, 32, exact=tmp_path / "exact")
     quantised = assert_same_weights(tmp_path / "q", tmp_path / "exact", num_ranks=2)
     assert "layers.0.experts_up.weight" in quantised and "layers.0.router.weight" not in quantised
+
+
+def test_a_stack_and_its_scales_may_lie_the_other_way_round(mixture, tmp_path):
+    """As in Qwen's own Qwen3-VL-MoE."""
+    turned = shutil.copytree(mixture, tmp_path / "turned")
+    tiny.edit_tensors(turned, lambda t: t.update({n: t[n].mT.contiguous() for n in t if ".experts." in n}))
+    folder, exact = pair(turned, tmp_path, "fp8-block")
+    assert load_file(folder / "model.safetensors")[f"{EXPERTS}.gate_up_proj_scale_inv"].shape == (6, 2, 3)
+    assert "layers.0.experts_up.weight" in assert_same_weights(folder, exact, num_ranks=2)
 
 
 def settings_of(folder):
@@ -102,7 +114,7 @@ def test_config_groups_may_differ_whatever_they_call_the_modules(dense, tmp_path
 
 def test_experts_that_are_not_all_quantised_come_in_float32(mixture, tmp_path):
     folders = pair(mixture, tmp_path, "w4a16")
-    module = "model.language_model.layers.0.mlp.experts.0.down_proj."
+    module = f"{EXPERTS}.0.down_proj."
     matrix = torch.from_numpy(weights_of(folders[1]).read_expert("layers.0.experts_down.weight", 0).copy()).bfloat16()
 
     def leave_one(tensors):
