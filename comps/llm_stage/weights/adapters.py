@@ -11,7 +11,7 @@ from ...models.family import Model
 from ...models.files.header import StoredTensor
 from ...models.tensors.adapter_files import LowRank, read_pair, read_rows
 from . import StageWeights
-from .slices import Share, Slice, _stored_rows
+from .slices import Share, Slice, stored_rows
 
 __all__ = ["AdapterWeights", "LowRank", "adapters_beside"]
 
@@ -33,7 +33,7 @@ class AdapterWeights:
         self._slices: dict[str, Slice] = {}
         for name, shape in shapes.items():
             if name in self._pairs:
-                num_groups, offset, stride = _stored_rows(model, name, shape[0])
+                num_groups, offset, stride = stored_rows(model, name, shape[0])
                 own = Share(layers, rank, num_ranks).of(model.decoder, name, shape)
                 self._slices[name] = Slice(self._pairs[name].module, *own, shape[0] // num_groups, offset, stride)
         if rank == 0:

@@ -81,7 +81,7 @@ def find_slice(files: TensorFiles | IrFiles, model: Model, share: Share, name: s
         stored = files.find(candidates, (shape[0], spec.num_layers * size))
         own = range(share.layers.start * size, share.layers.stop * size)
         return Slice(stored, range(shape[0]), own, shape[0], 0, shape[0])
-    num_groups, offset, stride = _stored_rows(model, name, shape[0])
+    num_groups, offset, stride = stored_rows(model, name, shape[0])
     stored = files.find(candidates, (num_groups * stride, *shape[1:]))
     return Slice(stored, *share.of(spec, name, shape), shape[0] // num_groups, offset, stride, shape[2:])
 
@@ -90,7 +90,7 @@ def _layer_of(name: str) -> int:
     return int(name.split(".")[1])
 
 
-def _stored_rows(model: Model, name: str, num_rows: int) -> tuple[int, int, int]:
+def stored_rows(model: Model, name: str, num_rows: int) -> tuple[int, int, int]:
     """The number of groups in the stored tensor, this tensor's offset in each, and their length."""
     module = name.split(".")[-2]
     if module == "input_projection":  # one tensor has those of all layers

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -81,15 +80,6 @@ class Adapter:
     @property
     def path(self) -> Path:
         return self.location.folder / WEIGHTS_FILE
-
-    @property
-    def rank(self) -> int:
-        """The highest of any pair."""
-        return max(pair.a.shape[0] for pair in self.contents.pairs.values())
-
-    @property
-    def num_parameters(self) -> int:
-        return sum(math.prod(pair.a.shape) + math.prod(pair.b.shape) for pair in self.contents.pairs.values())
 
     def place(self, checkpoint: Base, model: Model) -> Placement:
         """Raises unless it fits the decoder."""

@@ -10,8 +10,10 @@ import pytest
 import torch
 
 from support import families, tiny
-from support.adapters import CONFIG, WEIGHTS, edit_adapter, random_adapter, write_adapter
+from support.adapters import CONFIG, WEIGHTS, edit_adapter, merged_copy, random_adapter, write_adapter
 from support.hub import MockHub
+from support.quantised import quantised_copy
+from support.stages import Stages
 from vlmesh import kernels
 from vlmesh.cli.local.nodes import join_command
 from vlmesh.cli.settings import ServeSettings
@@ -23,6 +25,8 @@ from vlmesh.models.checkpoint import SINGLE_FILE, Checkpoint
 from vlmesh.models.tokenization.tokenizer_files import check_tokenizer_files
 from vlmesh.planning.tower_precision import TowerFootprint
 from vlmesh.tokenizer.template import find_templates
+from vlmesh.verify.report import verify
+from vlmesh.verify.settings import VerifySettings
 from vlmesh.vision_encoder.towers import checked, load_tower
 from vlmesh.vision_encoder.towers.weights import Source, TowerWeights
 
@@ -91,7 +95,7 @@ def test_weights_beside_it_are_its_base_and_a_config_alone_is_not(folder, tiny_t
     shutil.copytree(tiny_text, folder, dirs_exist_ok=True)
     tiny.edit_config(folder, CONFIG, base_model_name_or_path="/gone")
     checkpoint, model = open_model(str(folder))
-    assert (checkpoint.folder, checkpoint.adapter.rank) == (folder, 4)
+    assert (checkpoint.folder, checkpoint.adapter.path) == (folder, folder / WEIGHTS)
     StageWeights(checkpoint, model, range(4))
 
 
@@ -215,8 +219,37 @@ def test_the_native_tower_holds_merged_weights_unrounded_and_the_plan_counts_the
     assert sizes[0] == 2 * sizes[1]
 
 
+def test_on_a_quantised_base_the_pairs_are_added_to_the_stored_values(tmp_path, tiny_vlm):
+    quantised_copy(tiny_vlm, tmp_path / "awq", "awq", 32, exact=tmp_path / "exact", modules=r".*\.mlp\..*")
+    shapes, tiles = TOWER | {"model.text_model.layers.2.mlp.down_proj": (64, 128)}, [np.full((64, 64, 3), 90, np.uint8)]
+    adapter = write_adapter(tmp_path / "adapter", tmp_path / "awq", shapes)
+    results = []
+    for folder in (adapter, merged_copy(tmp_path / "merged", tmp_path / "exact", adapter)):
+        checkpoint, model = open_model(str(folder))
+        assert model.vision.is_quantised == (folder == adapter)
+        (logits,) = Stages(folder, ["torch"] * 2, [1, 3]).logits([list(range(60, 70))], 10)
+        results.append((logits[9], load_tower(checkpoint, model.vision, "float32", 1).encode(tiles)[0]))
+    for ours, theirs in zip(*results, strict=True):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
 def test_a_base_that_is_refused_is_named_as_the_adapters(tmp_path, tiny_text):
     folder = random_adapter(tmp_path / "adapter", base := shutil.copytree(tiny_text, tmp_path / "base-bnb-4bit"))
     tiny.edit_config(base, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
     with pytest.raises(VlmeshError, match=f"is an adapter for {base}: .*bitsandbytes.*base_model_name_or_path"):
         open_model(str(folder))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_beside", [False, True])
+def test_verify_runs_it_on_both_sides(tmp_path, tiny_vlm, is_beside):
+    base = shutil.copytree(tiny_vlm, tmp_path / "base")
+    tiny.edit_tensors(base, lambda tensors: tensors["model.text_model.norm.weight"].fill_(1))  # so noise is added
+    shapes = TOWER | {"model.text_model.layers.2.mlp.down_proj": (64, 128)}
+    targets = r".*(text_model.*2.mlp.down_proj|1.mlp.fc1)"
+    folder = write_adapter(tmp_path / "adapter", base, shapes, target_modules=targets)
+    if is_beside:
+        shutil.copytree(base, folder, dirs_exist_ok=True)
+    verify(VerifySettings(model=str(folder)))
+    with pytest.raises(VlmeshError, match="vision"):
+        verify(VerifySettings(model=str(folder), reference=str(base)))

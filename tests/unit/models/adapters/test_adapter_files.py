@@ -172,7 +172,6 @@ def test_pairs_of_16_bits(folder, share, dtype):
 
 def test_the_digest_is_of_settings_and_weights_and_not_of_their_layout_or_place(folder, tmp_path, load):
     adapter, copy = load(folder), shutil.copytree(folder, tmp_path / "é copy")
-    assert (adapter.name, adapter.rank, adapter.num_parameters) == ("sql", 4, 4 * 4 * (128 + 96 + 96 + 128 + 3 * 192))
     text = json.dumps(json.loads((folder / CONFIG).read_text()), indent=2, sort_keys=True).replace("\n", "\r\n")
     for data in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16")):
         (copy / CONFIG).write_bytes(data)
