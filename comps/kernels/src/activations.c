@@ -118,7 +118,7 @@ INLINE float fitting_scale(const Floats *x, int num_vectors) {
 INLINE int32_t pair_of(int low, int high) { return (uint16_t)low | (uint32_t)high << 16; }
 
 // Leaves whole numbers in `x`. Stored levels are small enough for any short sum.
-INLINE void round_run(Run *run, Floats *x, int first_column, int width, int num_outliers) {
+INLINE void round_run(Run *run, Floats *x, int first_column, int width, int num_outliers, int zero) {
     const int num_vectors = width / LANES;
     Floats poison = splat(0), sums = splat(0);
     UNROLLED for (int v = 0; v < num_vectors; v++) poison = multiply_add(x[v], splat(0), poison);
@@ -138,25 +138,25 @@ INLINE void round_run(Run *run, Floats *x, int first_column, int width, int num_
     total_halves(totals, sums);
     Words halves = (Words)to_nearest_ints((Floats){totals[0], totals[1]});
     run->scale = scale + total(poison);
-    run->offsets = pair_of(halves[0] * -LEVEL_ZERO, halves[1] * -LEVEL_ZERO);
+    run->offsets = pair_of(halves[0] * -zero, halves[1] * -zero);
     run->sums = pair_of(-halves[0] - halves[1], -sum_of_outliers);
 }
 
-INLINE void store_runs_of(RowRuns *to, Floats x[GROUP_VECTORS], int width, int has_outliers) {
-    const Arithmetic arithmetic = width == GROUP ? NIBBLES : FINE_NIBBLES;
+INLINE void store_runs_of(RowRuns *to, Floats x[GROUP_VECTORS], int width, int num_outliers, Code code) {
     for (int i = 0; i < GROUP / width; i++) {
-        Run *run = (Run *)(to->runs + i * run_bytes(arithmetic));
-        round_run(run, x + i * width / LANES, i * width, width, has_outliers ? run_outliers(arithmetic) : 0);
+        Run *run = (Run *)(to->runs + i * run_bytes(FINE_NIBBLES));
+        round_run(run, x + i * width / LANES, i * width, width, num_outliers, level_zero(code));
     }
     UNROLLED for (int v = 0; v < GROUP_VECTORS; v += 4)
         store_ints(to->values + v * LANES, in_order(to_nearest_bytes(x + v)));
 }
 
-static void store_runs(RowRuns *to, Floats x[GROUP_VECTORS], int width, int has_outliers) {
-    if (width == GROUP && !has_outliers) store_runs_of(to, x, GROUP, 0);
-    else if (width == GROUP) store_runs_of(to, x, GROUP, 1);
-    else if (width == GROUP / 2) store_runs_of(to, x, GROUP / 2, 1);
-    else store_runs_of(to, x, SHORTEST_RUN, 1);
+// Our own weights have runs of a whole group.
+static void store_runs(RowRuns *to, Floats x[GROUP_VECTORS], int width, Code code) {
+    if (code == ROTATED) store_runs_of(to, x, GROUP, 0, code);
+    else if (width == GROUP) store_runs_of(to, x, GROUP, run_outliers(NIBBLES), code);
+    else if (width == GROUP / 2) store_runs_of(to, x, GROUP / 2, run_outliers(FINE_NIBBLES), code);
+    else store_runs_of(to, x, SHORTEST_RUN, run_outliers(FINE_NIBBLES), code);
 }
 
 // The nearest bfloat16, or of two the even one, in the low half of each word.
@@ -172,7 +172,7 @@ static void store_groups(uint8_t *to, size_t stride, Floats groups[][GROUP_VECTO
         for (int i = 0; i < count; i++) memcpy(to + i * stride, groups[i], sizeof *groups);
     } else if (is_nibbles(arithmetic)) {
         for (int i = 0; i < count; i++)
-            store_runs((RowRuns *)(to + i * stride), groups[i], run_width(matrix), matrix->code != ROTATED);
+            store_runs((RowRuns *)(to + i * stride), groups[i], run_width(matrix), matrix->code);
     } else if (arithmetic <= BYTES) {
         for (int i = 0; i < count; i++) gains[i] = choose_scale((RowBytes *)(to + i * stride), groups[i]);
         for (int i = 0; i < count; i++) store_bytes((RowBytes *)(to + i * stride), groups[i], gains[i]);

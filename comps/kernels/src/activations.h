@@ -29,7 +29,7 @@ typedef struct {
 
 typedef struct {
     float scale;
-    int32_t offsets;  // with SHORT_SUMS, take away what LEVEL_ZERO adds to each half
+    int32_t offsets;  // with SHORT_SUMS, take away what `level_zero` adds to each half
     int32_t sums;     // negated, as int16: of the bytes, and then of the outliers
     Outlier outliers[];
 } Run;

@@ -25,7 +25,7 @@ typedef struct {
     int32_t gated;  // if so, each output has two rows: its gate in a panel's first half, and its value in the second
     int32_t is_expert;
     Format format;  // from 16 bits on that of the weights, and below that of their scales. Both are held as they come
-    Code code;
+    Code code;      // from 16 bits on it stays at the first
     int32_t scale_width;  // so many columns share a scale: a multiple of 16, or at 8 bits of 32. 0 if there are none
     int32_t has_zeros;
     int32_t is_reordered, num_gaps;  // if so, its columns are the inputs in another order, among so many zeros

@@ -19,21 +19,21 @@ static void read_codes(uint8_t codes[GROUP], const Packing *job, int row, int gr
 }
 
 static void put_bytes(const Matrix *matrix, Place place, int group, const uint8_t codes[GROUP]) {
-    const int lane = place.slot % LANES, is_integer = matrix->code == INTEGER;
-    const size_t plane = plane_bytes(matrix), second = is_integer ? 1 : LANES;
+    const int lane = place.slot % LANES, flip = matrix->code == INTEGER ? 0x80 : 0;
+    const size_t plane = plane_bytes(matrix);
     uint8_t *half = (uint8_t *)(first_word(matrix, place) - lane + group * PANEL);
     for (unsigned word = 0; word < GROUP / 2; word++) {
-        uint8_t *to = half + word / 2 * plane + word % 2 * 2 * LANES + (is_integer ? 2 * lane : lane);
+        uint8_t *to = half + word / 2 * plane + 2 * (word % 2 * LANES + lane);
         const uint8_t *from = codes + word / LANES * 2 * LANES + word % LANES;
-        to[0] = from[0] ^ is_integer << 7, to[second] = from[LANES] ^ is_integer << 7;
+        to[0] = from[0] ^ flip, to[1] = from[LANES] ^ flip;
     }
 }
 
-// Returns what the row's results must be multiplied by.
+// Returns 1, or NaN for a scale that would not be read as such.
 static float put_scales(const Packing *job, int row, Place place) {
     const Matrix *matrix = job->matrix;
     const Quantised *rows = job->quantised;
-    float unit = matrix->format == FLOAT8 ? FLOAT8_UNIT : 1;
+    float unit = 1;
     for (int i = 0; i < rows->num_scales; i++) {
         size_t index = (size_t)row * rows->num_scales + i;
         const uint8_t *scale = (const uint8_t *)rows->scales + index * format_bytes(matrix->format);
@@ -46,7 +46,7 @@ static float put_scales(const Packing *job, int row, Place place) {
 
 float pack_codes(const Packing *job, int row, Place place) {
     const Matrix *matrix = job->matrix;
-    float unit = put_scales(job, row, place), extent = 1e-20f;
+    float unit = put_scales(job, row, place), extent = 1;
     for (int group = 0; group < num_groups(matrix); group++) {
         _Alignas(uint32_t) uint8_t codes[GROUP];
         read_codes(codes, job, row, group);
@@ -55,11 +55,14 @@ float pack_codes(const Packing *job, int row, Place place) {
         if (matrix->bits == 4 || matrix->code == INTEGER) continue;
         Floats x[GROUP_VECTORS];
         for (int v = 0; v < GROUP_VECTORS; v += 2) load_float8(x + v, codes + v * LANES);
+        for (int v = 0; v < GROUP_VECTORS; v++) x[v] *= FLOAT8_UNIT;
         extent = fmaxf(extent, extent_of(x));
-        if (largest_magnitude(x) * FLOAT8_UNIT > 448) unit = NAN;  // beyond the largest number is only that code
+        if (largest_magnitude(x) > 448) unit = NAN;  // beyond the largest number is only that code
     }
     if (matrix->code == INTEGER) return unit;
     if (matrix->bits == 4) return unit / 2;
-    float gain = head_at(matrix, place.panel)->gains[place.slot] = gain_for(extent);
-    return unit * FLOAT8_UNIT / gain;
+    // Where `pair_up` multiplies, e4m3 only adds: many CPUs take long to multiply a subnormal number.
+    float step = 1 / gain_for(extent);
+    head_at(matrix, place.panel)->gains[place.slot] = step * (0x1.8p23f / FLOAT8_UNIT);
+    return unit * step;
 }

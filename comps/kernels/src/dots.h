@@ -36,7 +36,7 @@ typedef struct {
 
 // Where a tile's weights come from: as they are packed, as turned before, or turned now: nibbles to bytes, and the
 // others to int16.
-typedef enum { PACKED, TURNED, FROM_NIBBLES, FROM_INT8, FROM_FLOAT8, FROM_BFLOAT16, FROM_FLOAT16 } Source;
+typedef enum { PACKED, TURNED, FROM_INT4, FROM_TABLE, FROM_INT8, FROM_FLOAT8, FROM_BFLOAT16, FROM_FLOAT16 } Source;
 
 INLINE int turns_weights(Source source) { return source > TURNED; }
 
@@ -44,7 +44,7 @@ INLINE Source source_of(const Matrix *matrix) {
     Arithmetic arithmetic = arithmetic_of(matrix);
     if (arithmetic == WIDENED_PAIRS) return matrix->code == INTEGER ? FROM_INT8 : FROM_FLOAT8;
     if (arithmetic == PAIRS) return matrix->format == BFLOAT16 ? FROM_BFLOAT16 : FROM_FLOAT16;
-    return is_nibbles(arithmetic) ? FROM_NIBBLES : PACKED;
+    return !is_nibbles(arithmetic) ? PACKED : matrix->code == INTEGER ? FROM_INT4 : FROM_TABLE;
 }
 
 // The words that a row has in a cell. Where weights have scales, a strip serves two.
@@ -61,6 +61,11 @@ INLINE Ints word_at(const void *words, int index) {
     return splat_int(word);
 }
 
+INLINE Ints turn_nibbles(Words words, int high, Floats table, Source source) {
+    if (source == FROM_TABLE) return look_up_nibbles((Ints)table, (Ints)words, high);
+    return (Ints)((high ? words >> 4 : words) & 0x0f0f0f0f);
+}
+
 // The key is what turning takes: the table of levels, the zero points or the gains.
 INLINE Ints load_weights(const uint8_t *from, int word, Floats key, Source source) {
     const uint8_t *bytes = from + word % 2 * sizeof(Ints) / 2;
@@ -68,12 +73,12 @@ INLINE Ints load_weights(const uint8_t *from, int word, Floats key, Source sourc
     if (source == FROM_FLOAT8) {
         Floats x[2];
         load_float8(x, bytes);
-        return pair_up(x[0], x[1], key);
+        return join_halves((Ints)(x[0] + key), (Ints)(x[1] + key));
     }
     if (source == FROM_FLOAT16) return pair_up(load_halves(from), load_halves(from + sizeof(Ints) / 2), key);
     Words words = (Words)load_ints(from);
     if (source == FROM_BFLOAT16) return pair_up((Floats)(words << 16), (Floats)(words & 0xffff0000), key);
-    return source == FROM_NIBBLES ? look_up_nibbles((Ints)key, (Ints)words, word % 2) : (Ints)words;
+    return source == PACKED ? (Ints)words : turn_nibbles(words, word % 2, key, source);
 }
 
 INLINE Ints add_products(Ints sums, Ints weights, Ints values, Arithmetic arithmetic) {
@@ -176,8 +181,8 @@ INLINE void finish_run(Ints sums[2], const Run *run, const Scaling *scaling, con
         const uint32_t word = outlier->word;
         UNROLLED for (int half = 0; half < 2; half++) {
             const uint8_t *strip = cell + word / 2 * tile->block.plane_bytes + half * sizeof(Ints);
-            Ints weights = source == TURNED ? turned[2 * word + half] : (Ints)((Words)load_ints(strip) >> word % 2 * 4);
-            if (source != TURNED) weights = look_up_nibbles((Ints)table, weights, 0);
+            Ints weights = source == TURNED ? turned[2 * word + half]
+                                            : turn_nibbles((Words)load_ints(strip) >> word % 2 * 4, 0, table, source);
             Ints column = add_products(splat_int(0), weights, splat_int(outlier->selector), arithmetic);
             sums[half] = dot_pairs(sums[half], column, splat_int(outlier->value));
         }
@@ -190,13 +195,13 @@ INLINE const Scaling *add_runs(Floats totals[][2], const Tile *tile, const uint8
                                Arithmetic arithmetic, Source source) {
     const size_t plane_bytes = tile->block.plane_bytes, row_bytes = prepared_group_bytes(arithmetic);
     const int run_words = (arithmetic == NIBBLES ? GROUP : tile->run_width) / (GROUP / cell_words(arithmetic));
-    const Floats table = source == FROM_NIBBLES ? (Floats)repeat_table(tile->levels) : splat(0);
+    const Floats table = source == FROM_TABLE ? (Floats)repeat_table(tile->levels) : splat(0);
     const uint8_t *strip = cell, *runs = ((const RowRuns *)rows)->runs;
     ROLLED for (int word = 0; word < cell_words(arithmetic); scaling++, runs += run_bytes(arithmetic)) {
         Ints sums[TILE_ROWS][2];
         Floats keys[2] = {table, table};
         UNROLLED for (int half = 0; half < 2; half++)
-            if (source != FROM_NIBBLES) keys[half] = source == FROM_INT8 ? (Floats)scaling->zeros[half] : gains[half];
+            if (source != FROM_TABLE) keys[half] = source == FROM_INT8 ? (Floats)scaling->zeros[half] : gains[half];
         UNROLLED for (int r = 0; r < height; r++) {
             const Run *run = (const Run *)(runs + r * row_bytes);
             sums[r][0] = sums[r][1] = splat_int(SHORT_SUMS && is_nibbles(arithmetic) ? run->offsets : 0);
@@ -274,9 +279,11 @@ static __attribute__((noinline)) void multiply_any_tile(Floats totals[][2], cons
     if (SHORT_SUMS && arithmetic == SHORT_BYTES) multiply_rows(totals, tile, height, SHORT_BYTES, PACKED);
     else if (arithmetic == BYTES) multiply_rows(totals, tile, height, BYTES, PACKED);
     else if (arithmetic == NIBBLES && source == TURNED) multiply_rows(totals, tile, height, NIBBLES, TURNED);
-    else if (arithmetic == NIBBLES) multiply_rows(totals, tile, height, NIBBLES, FROM_NIBBLES);
+    else if (arithmetic == NIBBLES && source == FROM_INT4) multiply_rows(totals, tile, height, NIBBLES, FROM_INT4);
+    else if (arithmetic == NIBBLES) multiply_rows(totals, tile, height, NIBBLES, FROM_TABLE);
     else if (arithmetic == FINE_NIBBLES && source == TURNED) multiply_rows(totals, tile, height, FINE_NIBBLES, TURNED);
-    else if (arithmetic == FINE_NIBBLES) multiply_rows(totals, tile, height, FINE_NIBBLES, FROM_NIBBLES);
+    else if (source == FROM_INT4) multiply_rows(totals, tile, height, FINE_NIBBLES, FROM_INT4);
+    else if (arithmetic == FINE_NIBBLES) multiply_rows(totals, tile, height, FINE_NIBBLES, FROM_TABLE);
     else if (source == FROM_INT8) multiply_rows(totals, tile, height, WIDENED_PAIRS, FROM_INT8);
     else if (source == FROM_FLOAT8) multiply_rows(totals, tile, height, WIDENED_PAIRS, FROM_FLOAT8);
     else if (arithmetic == WIDENED_PAIRS) multiply_rows(totals, tile, height, WIDENED_PAIRS, TURNED);

@@ -5,10 +5,10 @@
 // A cell's strips, which have a word of 32 bits for each of the panel's rows, are dealt to the planes in turn.
 // Strip i holds:
 //
-// - at 4 bits, eight columns as indices into LEVELS, the first four in the bytes' low halves;
+// - at 4 bits, eight columns as nibbles, the first four in the bytes' low halves;
 // - at 8 bits of our own, four columns, each as WEIGHT_ZERO plus the weight;
-// - at 8 bits as stored, signed bytes that widen to strips 2i and 2i + 1 of 16 bits: of float16 for MINIFLOAT, and else
-//   of bfloat16. In each half of the strip, those for the first come first;
+// - at 8 bits as stored, signed bytes that widen to the strips 2i and 2i + 1 of bfloat16. In each half of the strip,
+//   those for the first come first;
 // - at 16 bits, two columns, which `pair_up` would put in word i. In float16 each half of a strip has the first column
 //   of its rows and then the second, since that is what `load_halves` reads;
 // - at 32 bits, column i.
@@ -32,23 +32,22 @@
 #define SPAN 8
 #define NUM_TIERS 2
 
-// For each Code, what a nibble stands for, plus LEVEL_ZERO. Ours ascend, and round a normal distribution with the
-// least error. They are not symmetric, so that the sign of a group's scale chooses between two grids.
+// What a nibble stands for, plus LEVEL_ZERO, unless it is an INTEGER. Ours ascend, and round a normal distribution
+// with the least error. They are not symmetric, so that the sign of a group's scale chooses between two grids. Those
+// of MINIFLOAT are twice e2m1's.
 #define LEVEL_ZERO 64
 #define UP(level) (LEVEL_ZERO + level)
 #define DOWN(level) (LEVEL_ZERO - level)
 #define EIGHT(f, a, b, c, d, e, g, h, i) f(a), f(b), f(c), f(d), f(e), f(g), f(h), f(i)
-#define MIRRORED(...) {EIGHT(UP, __VA_ARGS__), EIGHT(DOWN, __VA_ARGS__)}
 static const uint8_t LEVELS[][16] = {
     [ROTATED] = {EIGHT(DOWN, 30, 23, 18, 14, 11, 8, 5, 2), EIGHT(UP, 1, 4, 7, 10, 13, 17, 22, 28)},
-    [INTEGER] = {EIGHT(DOWN, 8, 7, 6, 5, 4, 3, 2, 1), EIGHT(UP, 0, 1, 2, 3, 4, 5, 6, 7)},
-    [MINIFLOAT] = MIRRORED(0, 1, 2, 3, 4, 6, 8, 12),  // twice e2m1
+    [MINIFLOAT] = {EIGHT(UP, 0, 1, 2, 3, 4, 6, 8, 12), EIGHT(DOWN, 0, 1, 2, 3, 4, 6, 8, 12)},
 };
 #define LARGEST_ROTATED_LEVEL 30
 
 typedef struct {
     float scales[PANEL], biases[PANEL];
-    float gains[PANEL];  // powers of two that bring 16-bit weights to the size of int16
+    float gains[PANEL];  // powers of two that bring 16-bit weights to the size of int16, or for e4m3 an addend
 } PanelHead;
 
 typedef enum {
@@ -67,6 +66,9 @@ INLINE Arithmetic arithmetic_of(const Matrix *matrix) {
     if (matrix->bits == 8) return matrix->code != ROTATED ? WIDENED_PAIRS : SHORT_SUMS ? SHORT_BYTES : BYTES;
     return matrix->bits == 32 ? FLOATS : matrix->scale_width % GROUP ? FINE_NIBBLES : NIBBLES;
 }
+
+// The byte that a nibble of weight 0 turns into. Integers need no table.
+INLINE int level_zero(Code code) { return code == INTEGER ? 8 : LEVEL_ZERO; }
 
 INLINE int is_nibbles(Arithmetic arithmetic) { return arithmetic <= FINE_NIBBLES; }
 INLINE int has_scales(Arithmetic arithmetic) { return is_nibbles(arithmetic) || arithmetic == WIDENED_PAIRS; }

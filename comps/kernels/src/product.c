@@ -5,6 +5,7 @@
 #include "nonlinear.h"
 
 #define BLOCK_BYTES (REGISTERS > 16 ? 16384 : 8192)  // they stay in L1 while the rows pass
+#define LONG_BLOCK 16  // cells of nibbles, for so few rows that none are kept turned. No other block has more
 #define FEW_TILES (REGISTERS > 16 ? 2 : 8)
 
 typedef struct {
@@ -51,10 +52,13 @@ static void store_any_tile(float *to, size_t stride, Floats totals[][2], int hei
     else store_tile(to, stride, PANEL, totals, height, head, gated, job->epilogue, NULL);
 }
 
-static Block block_at(Panel panel, int group) {
+static Block block_at(Panel panel, int group, int num_rows) {
     const Matrix *matrix = panel.matrix;
     if (!matrix) return (Block){0};
-    int count = even_part(num_groups(matrix) - group, BLOCK_BYTES / STRIP_BYTES / cell_words(arithmetic_of(matrix)));
+    Arithmetic arithmetic = arithmetic_of(matrix);
+    int usual = BLOCK_BYTES / STRIP_BYTES / cell_words(arithmetic);
+    int limit = is_nibbles(arithmetic) && num_rows < FIRST_ROWS ? LONG_BLOCK : usual;
+    int count = even_part(num_groups(matrix) - group, limit);
     const uint8_t *cells = cells_at(matrix, panel.index) + group * part_bytes(matrix);
     return (Block){cells, plane_bytes(matrix), num_planes(matrix), part_bytes(matrix), count};
 }
@@ -74,7 +78,7 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
     size_t row_bytes = prepared_group_bytes(arithmetic);
     _Alignas(CACHE_LINE) Floats totals[MAX_ROWS][2], terms[MAX_ROWS][2];
     _Alignas(CACHE_LINE) Ints scratch[BLOCK_BYTES / sizeof(Ints)];
-    Scaling scalings[BLOCK_BYTES / STRIP_BYTES * 4 / SHORTEST_RUN];
+    Scaling scalings[LONG_BLOCK * GROUP / SHORTEST_RUN];
     memset(totals, 0, num_rows * sizeof *totals);
     if (job->shrunk) expand(terms, num_rows, job->shrunk, matrix, index, next.matrix == matrix ? next.index : -1);
     for (size_t i = 0; next.matrix && i < sizeof(PanelHead); i += CACHE_LINE)
@@ -86,11 +90,12 @@ static void multiply_panel(float *to, size_t stride, const Product *job, int ind
     tile.scalings = scalings, tile.levels = LEVELS[matrix->code];
     tile.run_width = run_width(matrix), tile.has_outliers = matrix->code != ROTATED;
     const uint8_t *scales = scales_at(matrix, index);
-    Block coming = block_at((Panel){matrix, index}, 0);
+    Block coming = block_at((Panel){matrix, index}, 0, num_rows);
     for (int group = 0, is_last = 0; !is_last; group += tile.block.num_groups) {
         tile.block = coming, tile.lengths = lengths_at(matrix, index) + group * NUM_TIERS;
         is_last = group + tile.block.num_groups == num_groups(matrix);
-        coming = is_last ? block_at(next, 0) : block_at((Panel){matrix, index}, group + tile.block.num_groups);
+        coming = is_last ? block_at(next, 0, num_rows)
+                         : block_at((Panel){matrix, index}, group + tile.block.num_groups, num_rows);
         tile.coming = coming;
         if (has_scales(arithmetic)) unpack_scales(scalings, matrix, scales, group, tile.block.num_groups);
         // With few rows the first tile's own fetching is quicker, as long as it runs on into the next block.

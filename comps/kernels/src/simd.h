@@ -37,11 +37,12 @@ INLINE void store_shorts(void *to, Ints x) {
     *(Shorts *)to = __builtin_convertvector((Words)x, Shorts);
 }
 
-// 2 * LANES numbers in e4m3, each divided by FLOAT8_UNIT. Moved into float16's fields, subnormal ones stay right too.
-#define FLOAT8_UNIT 256
+// The even and the odd ones of 2 * LANES numbers in e4m3, divided by FLOAT8_UNIT. Their bits only move into a float's
+// fields, so subnormal numbers stay so.
+#define FLOAT8_UNIT 0x1p120f
 INLINE void load_float8(Floats to[2], const void *from) {
-    HalfWords halves = (HalfWords)widen_bytes(from) << 7 & 0xbfff;
-    to[0] = load_halves(&halves), to[1] = load_halves((const uint16_t *)&halves + LANES);
+    Words pairs = (Words)widen_bytes(from);
+    to[0] = (Floats)(pairs << 20 & 0x87f00000), to[1] = (Floats)(pairs << 4 & 0x87f00000);
 }
 
 // To the nearest cache, where `prefetch` stops at the second.

@@ -1,5 +1,6 @@
 """Cached weights give the very results of packed ones, and never those of other weights."""
 
+import json
 import logging
 import os
 import shutil
@@ -10,6 +11,7 @@ import torch
 
 from support import random_decoders, tiny
 from support.mesh import wait_for
+from support.quantised import quantised_copy
 from vlmesh.common import host
 from vlmesh.common.errors import RestartError, VlmeshError
 from vlmesh.kernels.library import Kernels
@@ -110,6 +112,22 @@ def test_packed_mapped_and_moved_weights_give_the_same_bits(loads, tmp_path, mon
     for path in loads.cache_dir.glob("*/*.entry"):
         path.write_bytes(b"")
     assert result(standby) == expected
+
+
+@pytest.mark.parametrize(("name", "kind"), [("qwen3.5-moe", "gptq-act-order"), ("mistral", "nvfp4")])
+def test_a_quantised_checkpoint_comes_back_with_its_scales_and_orders(loads, tmp_path, monkeypatch, name, kind):
+    loads.model = quantised_copy(random_decoders.save(tmp_path / name, name, torch.bfloat16), tmp_path / kind, kind, 16)
+    expected = result(loads.load())
+    forbid(monkeypatch, Kernels, "pack_quantised")
+    assert result(loads.load()) == result(loads.load(is_standby=True)) == expected
+
+
+def test_the_same_bytes_in_another_format_are_packed_again(loads, tmp_path):
+    loads.model = quantised_copy(loads.model, tmp_path / "gptq", "gptq", 32)
+    before, config = result(loads.load()), json.loads((loads.model / "config.json").read_text())
+    settings = config["quantization_config"] | {"checkpoint_format": "gptq_v2", "sym": False}
+    tiny.edit_config(loads.model, quantization_config=settings)
+    assert before != result(loads.load()) == result(loads.load(size=0))
 
 
 def test_any_split_uses_what_a_standby_has_stored(loads, monkeypatch):
