@@ -162,7 +162,7 @@ class Decoder(Backend):
     @torch.inference_mode()
     def run(self, batch: Batch, hidden: Tensor) -> Tensor:
         self.images.keep_only(batch.held_images)
-        if self.fused and not self.observer and not len(batch.adapters):
+        if self.fused and not self.observer:
             ops, x = self.fused.run(batch, hidden)
         else:
             ops = TorchOps(self._memory, batch, self.observer)

@@ -101,4 +101,4 @@ class RowAdapters:
 
 
 def rows_by_adapter(adapters: Array) -> dict[int, Array]:
-    return {adapter: np.flatnonzero(adapters == adapter) for adapter in np.unique(adapters[adapters >= 0]).tolist()}
+    return {adapter: np.flatnonzero(adapters == adapter) for adapter in sorted(set(adapters.tolist()) - {-1})}

@@ -13,11 +13,11 @@ _HEIGHT = low_rank.TILE_ROWS.value
 
 
 def adapter_tiles(adapters: Array) -> Array:
-    tiles = [np.empty((0, 1 + _HEIGHT))]
+    tiles = [np.empty((0, 1 + _HEIGHT), np.int32)]
     for adapter, rows in rows_by_adapter(adapters).items():
-        padded = np.pad(rows + 1, (0, -len(rows) % _HEIGHT)).reshape(-1, _HEIGHT)
-        tiles.append(np.insert(padded, 0, adapter, axis=1))
-    return np.concatenate(tiles).astype(np.int32)
+        tiles.append(own := np.zeros((-(-len(rows) // _HEIGHT), 1 + _HEIGHT), np.int32))
+        own[:, 0], own[:, 1:].flat[: len(rows)] = adapter, rows + 1
+    return np.concatenate(tiles)
 
 
 def most_tiles(num_rows: int, num_adapters: int) -> int:
@@ -28,7 +28,7 @@ def most_tiles(num_rows: int, num_adapters: int) -> int:
 
 class TiledAdapters(RowAdapters):
     def __init__(self, adapters: Array, device: torch.device, tiles: Tensor | None = None) -> None:
-        """A graph gives its own `tiles`."""
+        """The step's tables have the `tiles` of all its rows."""
         super().__init__(adapters, device)
         self._tiles = tiles
 

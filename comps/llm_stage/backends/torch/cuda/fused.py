@@ -40,9 +40,8 @@ class Fused:
         self._alone = dataclasses.replace(memory, num_ranks=1)
         specs = config.spec.for_rank(memory.num_ranks).layers
         widest = torch.promote_types(memory.dtype, getattr(torch, config.precision.kv_cache))
-        self._maker = TableMaker(
-            [specs[n].mixer for n in config.layers], config.block_size, widest, _gpu(memory.device)
-        )
+        mixers = [specs[number].mixer for number in config.layers]
+        self._maker = TableMaker(mixers, config.block_size, widest, _gpu(memory.device), len(config.adapters))
         self._trials = Trials(config, self._alone, self._maker)
         self.graphs: Graphs | None = None
         self.on_device: Callable[[Tensor], Logits] | None = None
@@ -77,10 +76,11 @@ class Fused:
         return ops, run_layers(ops, self._layers, hidden.to(self._memory.dtype, copy=True))
 
     def _check_kernels(self) -> None:
-        """On the first layer of each kind."""
+        """On the first layer of each kind. One with other adapted products is of another kind."""
         checked = set()
         for layer, tensors in self._layers:
-            if (kind := (layer.spec, *map(type, tensors.values()))) not in checked and not layer.sees_images:
+            adapted = (linear.modules in self._memory.low_ranks for linear in layer.linears)
+            if (kind := (layer.spec, *map(type, tensors.values()), *adapted)) not in checked and not layer.sees_images:
                 checked.add(kind)
                 self._trials.check_layer(layer, tensors)
 

@@ -8,6 +8,7 @@ from ...base import Batch
 from ..ops import Memory, TorchOps
 from ..quantised.packed import Packed, Weight
 from ..transfers import upload
+from .adapter_tiles import TiledAdapters
 from .kernels import attention, cache, delta, products, routing, rows
 from .tables import TableMaker, Tables
 from .tasks import Reach
@@ -22,6 +23,7 @@ class FusedOps(TorchOps):
         """The head needs no tables. `side` takes the place of the batch's side rows."""
         super().__init__(memory, batch)
         self._tables = tables
+        self.adapters = TiledAdapters(batch.adapters, memory.device, tables.adapter_tiles if tables else None)
         if side is not None:
             self._side = side
 

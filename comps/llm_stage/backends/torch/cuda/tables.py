@@ -11,6 +11,7 @@ from torch import Tensor
 from .....common.rpc.tensors import Array
 from .....models.layer_spec import Attention, DeltaNet, Shape
 from ...base import Batch
+from .adapter_tiles import adapter_tiles, most_tiles
 from .kernels.attention import Tasks
 from .kernels.cache import Places
 from .kernels.delta import Chunks, tile_rows
@@ -39,17 +40,25 @@ class Tables(NamedTuple):
 
     tasks: dict[Reach, Tasks]
     chunks: Chunks | None
+    adapter_tiles: Tensor
 
 
 class TableMaker:
-    def __init__(self, mixers: Collection[Attention | DeltaNet], block_size: int, dtype: torch.dtype, gpu: Gpu) -> None:
+    def __init__(
+        self,
+        mixers: Collection[Attention | DeltaNet],
+        block_size: int,
+        dtype: torch.dtype,
+        gpu: Gpu,
+        num_adapters: int = 0,
+    ) -> None:
         """For a stage with these mixers. `dtype` is the wider of the arithmetic's and the cache's."""
         attentions = [mixer for mixer in mixers if isinstance(mixer, Attention) and mixer.sees == "past"]
         self._planners = {reach: AttentionPlanner(reach, dtype, gpu) for reach in map(Reach.of, attentions)}
         self._pools = {bool(reach.window) for reach in self._planners}
         self._ropes = {attention.rope_columns for attention in attentions}
         self._delta_rows = max((tile_rows(mixer) for mixer in mixers if isinstance(mixer, DeltaNet)), default=0)
-        self._block_size = block_size
+        self._block_size, self._num_adapters = block_size, num_adapters
 
     def pack(self, batch: Batch, room: Room | None = None) -> tuple[Array, Layout]:
         """Without a room, the tables are as long as the step needs. The block ids come last, both pools' in a row."""
@@ -76,7 +85,8 @@ class TableMaker:
         for reach, planner in self._planners.items():
             short, tall, parts = (own[name, reach] for name in ("short", "tall", "parts"))
             tasks[reach] = Tasks(short, tall, parts, own["block ids"], own["ends"], planner.tilings)
-        return Tables(own["count"], places, tasks, Chunks(own["chunks"], own["tiles"]) if self._delta_rows else None)
+        chunks = Chunks(own["chunks"], own["tiles"]) if self._delta_rows else None
+        return Tables(own["count"], places, tasks, chunks, own["adapters"])
 
     def _tables(self, batch: Batch) -> dict[_Name, Array]:
         chunks, within = spread(np.diff(batch.row_starts))
@@ -91,11 +101,12 @@ class TableMaker:
             tables["short", reach], tables["tall", reach], tables["parts", reach] = planner(batch, ends)
         if self._delta_rows:
             tables["chunks"], tables["tiles"] = delta_chunks(batch, self._delta_rows)
+        tables["adapters"] = adapter_tiles(batch.adapters)
         return tables
 
     def _heights(self, room: Room) -> dict[_Name, int]:
         """Of the tables that need more or fewer lines than the room has rows."""
-        heights: dict[_Name, int] = {"count": 1}
+        heights: dict[_Name, int] = {"count": 1, "adapters": most_tiles(room.num_rows, self._num_adapters)}
         for reach, planner in self._planners.items():
             heights["short", reach], heights["tall", reach] = planner.most_tasks(*room)
         return heights

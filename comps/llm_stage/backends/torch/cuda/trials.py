@@ -46,6 +46,8 @@ class Trials:
             random.normal(0, 0.02, (max(lengths), width)).astype(np.float32)[within]
             for width in (self._config.spec.hidden_size, self._side_size)
         )
+        count = len(self._config.adapters)
+        adapters = np.array([*range(count), -1], np.int32)[(seed + within) % (count + 1)]
         batch = Batch(
             *self._rope(seed + num_past + within),
             num_past=np.full(len(lengths), num_past, np.int32),
@@ -58,6 +60,7 @@ class Trials:
             states_in=slots if num_past else np.full_like(slots, -1),
             states_out=slots,
             num_lasting=np.maximum(np.array(lengths, np.int32) - 1, 1),
+            adapters=adapters if count else adapters[:0],
             side=side if self._side_size else None,
         )
         return Trial(batch, upload(rows, self._memory.device).to(self._memory.dtype))

@@ -19,11 +19,12 @@ from triton.runtime.jit import mangle_type
 
 from support.gpu import batch_of, intercepting
 from vlmesh.layers.transformer import Layer
-from vlmesh.llm_stage.backends.torch.cuda.kernels import gumbel, products, routing
+from vlmesh.llm_stage.backends.torch.cuda.kernels import gumbel, low_rank, products, routing
 from vlmesh.llm_stage.backends.torch.cuda.ops import FusedOps
 from vlmesh.llm_stage.backends.torch.cuda.tables import Room, TableMaker
 from vlmesh.llm_stage.backends.torch.cuda.tasks import Gpu
 from vlmesh.llm_stage.backends.torch.layers import key_of
+from vlmesh.llm_stage.backends.torch.low_ranks import Term, Terms
 from vlmesh.llm_stage.backends.torch.ops import Memory
 from vlmesh.llm_stage.backends.torch.quantised.packed import Packed
 from vlmesh.llm_stage.backends.torch.quantised.packing import Block, Packer
@@ -83,6 +84,14 @@ def multiply(code, group_size, scale_type, has_zeros, dtype, gpu, num_experts=0)
             products.multiply(x, weight, None, None)
 
 
+def adapt(dtype, gpu):
+    """Queries, keys and values with an adapter of rank 64."""
+    terms = [Term(0, 64, first, count) for first, count in ((0, 4096), (4096, 1024), (5120, 1024))]
+    stacked = Terms(empty(1, dtype=dtype), [terms], empty(1, 3, 4, dtype=torch.int64), 64)
+    result, x, tiles = empty(1, 6144, dtype=dtype), empty(1, 4096, dtype=dtype), empty(1, 17, dtype=torch.int32)
+    low_rank.add_terms(result, x, stacked, tiles)
+
+
 def gemma(hidden_size, norm, *heads, **more):
     mixer = Attention(*heads, qk_norm=norm, two_way_images=True, **more)
     return LayerSpec(hidden_size, norm, mixer, Dense(4 * hidden_size, "gelu_tanh"), norm_places="both")
@@ -107,10 +116,12 @@ FURTHER_LAYERS = {
 }
 BF16, FP8 = torch.bfloat16, torch.float8_e4m3fn
 PRODUCTS = {
+    "LoRA": functools.partial(adapt, BF16),
     "AWQ": functools.partial(multiply, "int4", 128, torch.float16, True, BF16),
     "FP8 experts": functools.partial(multiply, "fp8", 128, torch.float32, False, BF16, num_experts=128),
 }
 FURTHER_PRODUCTS = {
+    "LoRA in float32": functools.partial(adapt, torch.float32),
     "NVFP4": functools.partial(multiply, "fp4", 16, FP8, False, BF16),
     "int8": functools.partial(multiply, "int8", 4096, BF16, False, BF16),
     "int8 with zero points": functools.partial(multiply, "int8", 32, BF16, True, BF16),
