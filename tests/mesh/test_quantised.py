@@ -1,6 +1,7 @@
 """Checkpoints that each format's own library packed, through REST on two stages, against transformers.
 
-The reference has the weights that the library dequantises. `pytest -s` shows the errors.
+The reference has the weights that the library dequantises. For the published models it computes in float64, since its
+own float32 errors are half of the bound. `pytest -s` shows the errors.
 """
 
 from pathlib import Path
@@ -27,11 +28,12 @@ TEXT = [{"role": "user", "content": STORY}]
 WORDS = " ".join(tiny.CORPUS.split() * 3)
 
 
-def check(source, folder, kind, group_size, chat, flags=""):
+def check(source, folder, kind, group_size, chat, flags="", precision=torch.float32):
     served = quantised_copy(source, folder / "q", kind, group_size, exact=folder / "exact", pack=packed_by_library)
     oracle = families.Oracle(folder / "exact")
     inputs = oracle.inputs(chat)
     with torch.inference_mode():
+        oracle.model.to(precision)
         expected = oracle.model(**inputs).logits[0].log_softmax(-1).numpy()
     ids = inputs["input_ids"][0, 1:].tolist()
     del oracle
@@ -60,13 +62,13 @@ def published(name):
 )
 def test_smollm(tmp_path, kind):
     """Its width of 576 is nine groups of 64, and four and a half blocks of 128."""
-    check(published(SMOLLM), tmp_path, kind, 128 if kind == "fp8-block" else 64, TEXT)
+    check(published(SMOLLM), tmp_path, kind, 128 if kind == "fp8-block" else 64, TEXT, precision=torch.float64)
 
 
 @pytest.mark.real
 @pytest.mark.sweep
 def test_smolvlm(tmp_path):
-    check(published(SMOLVLM), tmp_path, "awq", 64, [user(disc("red"), STORY, detail="low")])
+    check(published(SMOLVLM), tmp_path, "awq", 64, [user(disc("red"), STORY, detail="low")], precision=torch.float64)
 
 
 @pytest.mark.sweep
