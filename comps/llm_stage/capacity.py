@@ -14,6 +14,7 @@ from ..planning.layer_sizes import stored_widths
 from ..v1.membership_pb2 import Capacity
 from .backend_choice import choose_backend
 from .precision import WIDTHS, Precision, Wanted
+from .rounding.widths import rounding_of
 from .settings import StageSettings
 
 
@@ -72,10 +73,13 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
         offload_bytes=int(settings.cpu_offload_gb * 2**30) if gpus else 0,
         kv_cache_bytes=-(-(settings.kv_cache_memory or 0) // num_ranks),
     )
-    if wanted.is_quantised and precision.keeps_stored:
-        # The others are mostly the head, which is never rounded to fewer than 8 bits.
-        others = backend.precision(replace(wanted, quantization=wanted.quantization and "int8")).bytes_per_weight
-        layers, capacity.head_bytes_per_weight = stored_widths(model, others)
+    if precision.keeps_stored and (wanted.is_quantised or wanted.quantization == "int4"):
+
+        def width(module: str) -> float:
+            rounding = rounding_of(module, wanted.quantization, model.decoder.num_layers)
+            return backend.precision(replace(wanted, quantization=rounding)).bytes_per_weight
+
+        layers, capacity.head_bytes_per_weight = stored_widths(model, width)
         capacity.layer_bytes_per_weight[:], capacity.bytes_per_weight = layers, sum(layers) / len(layers)
     devices = tuple(f"cuda:{gpu.index}" for gpu in gpus) or ("cpu",) * num_ranks
     return Setup(backend.name, devices, precision, capacity, note)

@@ -16,7 +16,9 @@ StoredFormat = Literal[
 KvType = Float | Literal["int16", "int8"]
 
 WIDTHS = {"float32": 4, "bfloat16": 2, "float16": 2, "int16": 2, "int8": 1}
-_ROUNDED_BYTES = {"int8": 1.02, "int4": 0.7}
+# Of the matrices that get so many bits, with their scales. rounding/widths.py says which do.
+_NATIVE_BYTES = {"int8": 1.02, "int4": 0.55}
+_TORCH_BYTES = {"int8": 1.02, "int4": 0.6}
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ def for_native(wanted: Wanted) -> Precision:
     """Unless told otherwise, weights stay as they are stored. An IR's 8-bit ones are read as float32."""
     kv_cache = wanted.kv_cache_or("int16")
     if wanted.quantization:
-        return Precision(None, "float32", kv_cache, _ROUNDED_BYTES[wanted.quantization], wanted.quantization, True)
+        return Precision(None, "float32", kv_cache, _NATIVE_BYTES[wanted.quantization], wanted.quantization, True)
     if wanted.dtype != "auto":
         return Precision(wanted.dtype, "float32", kv_cache, WIDTHS[wanted.dtype], keeps_stored=True)
     width = 4 if wanted.stored == "int8" else WIDTHS[wanted.stored]
@@ -85,6 +87,6 @@ def for_torch(wanted: Wanted) -> Precision:
     narrow: Float = "bfloat16" if dtype != "float16" and all(gpu.has_bfloat16 for gpu in gpus) else "float16"
     in_hardware = bool(gpus) or (narrow == "bfloat16" and host.has_fast_bfloat16())
     weights: Float = "float32" if dtype == "float32" or (dtype == "auto" and not in_hardware) else narrow
-    width = _ROUNDED_BYTES[wanted.quantization] if wanted.quantization else WIDTHS[weights]
+    width = _TORCH_BYTES[wanted.quantization] if wanted.quantization else WIDTHS[weights]
     arithmetic: Float = weights if in_hardware else "float32"
     return Precision(weights, arithmetic, wanted.kv_cache_or(weights), width, wanted.quantization, keeps_stored=True)

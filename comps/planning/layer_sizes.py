@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ..models.family import Model
@@ -43,14 +44,16 @@ def layer_sizes(spec: DecoderSpec, ranks: int) -> tuple[LayerSize, ...]:
     return tuple(LayerSize.of(layer, ranks) for layer in spec.for_rank(ranks).layers)
 
 
-def stored_widths(model: Model, others: float) -> tuple[list[float], float]:
-    """The mean bytes of a weight in each layer, and in the head. `others` is for matrices that are not quantised."""
+def stored_widths(model: Model, others: Callable[[str], float]) -> tuple[list[float], float]:
+    """The mean bytes of a weight in each layer, and in the head. `others` is for modules that are not stored quantised."""
     spec = model.decoder
 
     def mean(shapes: dict[str, Shape]) -> float:
         sizes = {name: math.prod(shape) for name, shape in shapes.items() if len(shape) > 1}
         widths = {name: s.bytes_per_weight(shapes[name][-1]) for name in sizes if (s := model.schemes.get(name))}
-        return sum(size * widths.get(name, others) for name, size in sizes.items()) / sum(sizes.values())
+        return sum(
+            size * (widths.get(name) or others(name.removesuffix(".weight"))) for name, size in sizes.items()
+        ) / sum(sizes.values())
 
     layers = [
         mean({f"layers.{number}.{name}": shape for name, shape in layer.shapes().items()})

@@ -9,8 +9,10 @@ _AT_LEAST_INT8 = {"head", "k", "v", "delta_k", "delta_v"}
 
 
 def rounding_of(module: str, quantization: Quantization | None, num_layers: int) -> Quantization | None:
-    """None leaves it as it is. The last layer's errors reach the logits undamped, and cost as much as five others'."""
+    """None leaves it as it is."""
     name = module.rpartition(".")[2]
     if not quantization or name in _NEVER_ROUNDED:
         return None
-    return "int8" if name in _AT_LEAST_INT8 or module.startswith(f"layers.{num_layers - 1}.") else quantization
+    # Each of these costs as much as several of its kind: at first the rows are small, and at last nothing damps errors.
+    is_at_an_end = module == "layers.0.down" or module.startswith(f"layers.{num_layers - 1}.")
+    return "int8" if name in _AT_LEAST_INT8 or is_at_an_end else quantization

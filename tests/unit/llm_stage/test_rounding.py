@@ -2,24 +2,28 @@
 
 import numpy as np
 import pytest
+import torch
 
-from support.named_weights import NamedWeights
+from support import tiny
+from support.packed import HeldWeights
+from support.stages import Stages
 from vlmesh import kernels
 from vlmesh.kernels.library import Kernels
 from vlmesh.layers.branches import ExpertsBranch, linear_of, mlp_of
 from vlmesh.layers.native.program import Program
+from vlmesh.llm_stage.backends.torch.quantised.loading import MatrixLoader
+from vlmesh.llm_stage.backends.torch.quantised.product import multiply
+from vlmesh.llm_stage.capacity import set_up
 from vlmesh.llm_stage.rounding.importance import Importance
 from vlmesh.llm_stage.rounding.widths import rounding_of
+from vlmesh.llm_stage.settings import StageSettings
+from vlmesh.models import open_model
 from vlmesh.models.layer_spec import Dense, Experts
+from vlmesh.planning.footprint import layer_bytes
 
 HIDDEN, SIZE, NUM_ROWS, LARGE = 200, 328, 300, [5, 70, 135, 195]
 
 needs_kernels = pytest.mark.skipif(bool(kernels.unavailable()), reason=kernels.unavailable())
-
-
-class Weights(NamedWeights):
-    def read_expert(self, name, number):
-        return self[name][number]
 
 
 @pytest.fixture(params=kernels.instruction_sets())
@@ -31,7 +35,7 @@ def layer(seed=0):
     random, shapes = np.random.default_rng(seed), Dense(SIZE).shapes(HIDDEN)
     shapes |= {"q.weight": (128, HIDDEN), "v.weight": (64, HIDDEN)} | Experts(2, 1, SIZE).shapes(HIDDEN)
     weights = {name: random.standard_normal(shape, np.float32) / shape[-1] ** 0.5 for name, shape in shapes.items()}
-    return Weights(weights), random.standard_normal((NUM_ROWS, HIDDEN), np.float32)
+    return HeldWeights(weights), random.standard_normal((NUM_ROWS, HIDDEN), np.float32)
 
 
 def with_large_inputs():
@@ -73,7 +77,7 @@ def error(weights, x, build, rounded, is_guided):
 @needs_kernels
 def test_normal_weights_are_rounded_better_than_a_symmetric_grid_can(instruction_set):
     """With a searched scale for 64, its best is 8.3%."""
-    weights = Weights({"q.weight": np.random.default_rng(0).standard_normal((1024, 256), np.float32)})
+    weights = HeldWeights({"q.weight": np.random.default_rng(0).standard_normal((1024, 256), np.float32)})
     rounded = Program(Kernels(2), weights, 256, BUILDS["q"], lambda _: "int4")(np.eye(256, dtype=np.float32)).T
     assert np.std(rounded - weights["q.weight"]) < 0.0825
 
@@ -97,6 +101,20 @@ def test_outliers_cost_less_and_their_absence_nothing(instruction_set, make, bui
     assert ratio(*layer()) < 1.03
 
 
+@pytest.mark.parametrize(("module", "expert", "limit"), [("up", None, 0.7), ("experts_up", 1, 0.9)])
+def test_outliers_cost_less_in_torch(module, expert, limit):
+    """Under another name, nothing is guessed of a module's inputs. Experts have no column scales there."""
+    weights, x = with_large_inputs()
+    weights["other.weight"] = matrix = weights[f"{module}.weight"]
+    load, exact = (
+        MatrixLoader(weights, torch.float32, lambda _: "int4", torch.device("cpu")),
+        x @ matrix.swapaxes(-1, -2),
+    )
+    results = (multiply(torch.from_numpy(x), load([f"{name}.weight"]), expert).numpy() for name in (module, "other"))
+    ours, blind = (np.linalg.norm(result - (exact if expert is None else exact[expert])) for result in results)
+    assert ours < limit * blind
+
+
 @pytest.mark.parametrize("value", [0, np.nan, np.inf])
 def test_scales_stay_finite(value):
     weights, _ = layer()
@@ -108,6 +126,17 @@ def test_scales_stay_finite(value):
 def test_each_module_gets_its_bits():
     modules = ["head", *(f"layers.{name}" for name in ("1.q", "1.k", "1.v", "1.down", "1.router", "10.down"))]
     assert [rounding_of(m, "int4", 11) for m in modules] == ["int8", "int4", "int8", "int8", "int4", None, "int8"]
-    assert rounding_of("layers.10.down", "int4", 2 + 10) == rounding_of("layers.10.down", "int4", 2) == "int4"
+    assert [rounding_of(f"layers.{name}", "int4", 2) for name in ("0.down", "0.up", "1.up")] == ["int8", "int4", "int8"]
     assert {rounding_of(module, "int8", 11) for module in modules} == {"int8", None}
     assert {rounding_of(module, None, 11) for module in modules} == {None}
+
+
+@pytest.mark.parametrize("backend", [pytest.param("native", marks=needs_kernels), "torch"])
+def test_each_layer_is_planned_at_the_size_that_it_takes(tmp_path, backend):
+    folder = tiny.llama(tmp_path, hidden_size=576, intermediate_size=1216, num_key_value_heads=2)
+    model = open_model(str(folder))[1]
+    capacity = set_up(StageSettings(quantization="int4", backend=backend), (), model).capacity
+    planned = layer_bytes(model.decoder, capacity, 1)
+    planned[-1] += capacity.head_bytes_per_weight * model.decoder.head_parameters
+    stages = Stages(folder, [backend] * len(planned), [1] * len(planned), "auto", "int4")
+    assert [runner.backend.weight_bytes for runner in stages.runners] == pytest.approx(planned, rel=0.05)

@@ -42,6 +42,9 @@ class PackedMatrix:
     sources: Tensor | None
     """int32 [experts, columns]: the input that each column multiplies. Padding has input 0 and weights of 0."""
 
+    input_scales: Tensor | None = None
+    """[inputs], which multiply them. A stack of experts has none."""
+
     @property
     def num_rows(self) -> int:
         return self.words.shape[2]
@@ -55,7 +58,8 @@ class PackedMatrix:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
     def inputs(self, x: Tensor, expert: int = 0) -> Tensor:
-        """In the order of its columns."""
+        """As its columns take them."""
+        x = x if self.input_scales is None else x * self.input_scales
         return x if self.sources is None else x.index_select(1, self.sources[expert])
 
     def dequantised(self, rows: slice, expert: int = 0) -> Tensor:

@@ -8,15 +8,22 @@ from torch.nn import functional
 from ....precision import Quantization
 from .packing import Block
 
-_GROUPS = {"int8": 128, "int4": 64}
+_GROUPS = {"int8": 128, "int4": 32}
 _SCALE = torch.bfloat16  # float16 has too few digits for the scales of small weights
-_SHRINKINGS = (1.0, 0.96, 0.92, 0.88, 0.84, 0.8)
+_SHRINKINGS = (1.02, 0.98, 0.94, 0.9, 0.86, 0.82)
 
 
-def rounded(weights: Tensor, code: Quantization) -> Block:
+def rounded(weights: Tensor, code: Quantization, importance: Tensor | None = None) -> Block:
+    """At int4 a column's squared errors count as much as its `importance`."""
     size, count = _GROUPS[code], weights.shape[1]
-    grouped = functional.pad(weights.float(), (0, -count % size)).unflatten(1, (-1, size))
-    codes, scales, zeros = _to_int8(grouped) if code == "int8" else _to_int4(grouped)
+
+    def grouped(values: Tensor) -> Tensor:
+        return functional.pad(values.float(), (0, -count % size)).unflatten(-1, (-1, size))
+
+    importance = weights.new_ones(count) if importance is None else importance
+    codes, scales, zeros = (
+        _to_int8(grouped(weights)) if code == "int8" else _to_int4(grouped(weights), grouped(importance))
+    )
     return Block(
         code,
         np.arange(count, dtype=np.int32) // size,
@@ -31,22 +38,25 @@ def _to_int8(groups: Tensor) -> tuple[Tensor, Tensor, None]:
     return (groups / scales).round_().clamp_(-128, 127).add_(128), scales, None
 
 
-def _to_int4(groups: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Each group takes the range that leaves the least error: clipping its extremes serves all its other weights."""
+def _to_int4(groups: Tensor, importance: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Each group tries several ranges, refits the scale to each by least squares, and takes that of the least error."""
     low, high = groups.amin(2, keepdim=True).clamp_max(0), groups.amax(2, keepdim=True).clamp_min(0)
 
-    def codes(scales: Tensor, zeros: Tensor) -> Tensor:
-        return (groups / scales).round_().add_(zeros).clamp_(0, 15)
+    def levels(steps: Tensor, zeros: Tensor) -> Tensor:
+        return (groups / steps).round_().clamp_(-zeros, 15 - zeros)
 
-    scales = torch.stack([_as_held((high - low) * (share / 15)) for share in _SHRINKINGS])
-    zeros = (7.5 - (low + high) / (2 * scales)).round_().clamp_(0, 15)
-    errors = [
-        codes(scale, zero).sub_(zero).mul_(scale).sub_(groups).square_().sum(2, keepdim=True)
-        for scale, zero in zip(scales, zeros, strict=True)
-    ]
-    best = torch.stack(errors).argmin(0, keepdim=True)
-    scales, zeros = scales.gather(0, best)[0], zeros.gather(0, best)[0]
-    return codes(scales, zeros), scales, zeros
+    def trial(share: float) -> Tensor:
+        steps = _as_held((high - low) * (share / 15))
+        zeros = (7.5 - (low + high) / (2 * steps)).round_().clamp_(0, 15)
+        weighted = (own := levels(steps, zeros)) * importance
+        cross = (weighted * groups).sum(2, keepdim=True)
+        scales = cross / weighted.mul_(own).sum(2, keepdim=True).clamp_min(1e-30)
+        return torch.stack([cross * scales, scales, zeros])
+
+    explained, scales, zeros = torch.stack([trial(share) for share in _SHRINKINGS], dim=1)
+    best = explained.max(0, keepdim=True).indices
+    scales, zeros = _as_held(scales.gather(0, best)[0]), zeros.gather(0, best)[0]
+    return levels(scales, zeros).add_(zeros), scales, zeros
 
 
 def _as_held(scales: Tensor) -> Tensor:

@@ -196,9 +196,11 @@ def test_experts_past_two_billion_values():
 
 @pytest.mark.cuda
 def test_a_product_of_a_real_size_is_the_same_each_time():
-    weight = joined(np.random.default_rng(0).normal(0, 0.01, (4096, 12288)), device=DEVICE, rounding="int4")
+    values = np.random.default_rng(0).normal(0, 0.01, (4096, 12288))
+    weight = joined(values, dtype=torch.bfloat16, device=DEVICE, rounding="int4")
+    (matrix,) = weight.parts
     for count in ROW_COUNTS:
         x = random(count, 12288, dtype="bfloat16")
         first, *others = (products.multiply(x, weight, None, None) for _ in range(5))
-        check(first, x.float() @ weight.parts[0].dequantised(slice(None)).T, "bfloat16")
+        check(first, matrix.inputs(x).float() @ matrix.dequantised(slice(None)).T, "bfloat16")
         assert all(map(first.equal, others))
