@@ -23,14 +23,18 @@ _NAMES = "Alice Bruno Chen Dara Elena Farid Greta Hugo Imani Jonas Keiko Liam Ma
 _CITIES = "Berlin Cairo Denver Dublin Lima Lisbon Madrid Nairobi Osaka Oslo Perth Quito Seoul Toronto"
 
 
+def _perplexity(flags: str) -> float:
+    ids = manual()[:NUM_TOKENS]
+    with serve(SMOLLM, f"{flags} --pipeline-parallel-size 1 --log-level warning") as api:
+        windows = [ids[start : start + WINDOW] for start in range(0, NUM_TOKENS, WINDOW)]
+        reply = api.post("/v1/completions", prompt=windows, max_tokens=0, echo=True, logprobs=0)
+    logprobs = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
+    return math.exp(-statistics.fmean(logprobs))
+
+
 def perplexity(rounds: int) -> Section:
-    ids, values = manual()[:NUM_TOKENS], {}
-    for flags in (FLOAT32, "", "--kv-cache-dtype int8", INT8, OPENVINO_INT8, INT4):
-        with serve(SMOLLM, f"{flags} --pipeline-parallel-size 1 --log-level warning") as api:
-            windows = [ids[start : start + WINDOW] for start in range(0, NUM_TOKENS, WINDOW)]
-            reply = api.post("/v1/completions", prompt=windows, max_tokens=0, echo=True, logprobs=0)
-        logprobs = [value for choice in reply["choices"] for value in choice["logprobs"]["token_logprobs"][1:]]
-        values[flags] = math.exp(-statistics.fmean(logprobs))
+    all_flags = FLOAT32, "", "--kv-cache-dtype int8", INT8, OPENVINO_INT8, INT4, f"{INT4} --backend torch"
+    values = {flags: _perplexity(flags) for flags in all_flags}
     section = Section()
     table = section.table("Flags", "Perplexity", "Against float32")
     for flags, value in values.items():

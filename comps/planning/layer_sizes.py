@@ -45,7 +45,7 @@ def layer_sizes(spec: DecoderSpec, ranks: int) -> tuple[LayerSize, ...]:
 
 
 def stored_widths(model: Model, others: Callable[[str], float]) -> tuple[list[float], float]:
-    """The mean bytes of a weight in each layer, and in the head. `others` is for modules that are not stored quantised."""
+    """The mean bytes of a weight in each layer, and in the head. `others` is for modules that are not quantised."""
     spec = model.decoder
 
     def mean(shapes: dict[str, Shape]) -> float:
