@@ -10,8 +10,8 @@ from ....layers.transformer import Layer
 from ....models.layer_spec import DeltaNet, Shape
 from ....planning.pools import Pools
 
-TRIAL_POOLS = Pools(4, 4, 2)
-"""The least that is allocated, which trial steps need."""
+TRIAL_TOKENS, TRIAL_STATES = 512, 2
+"""The least that pools hold, for trial steps."""
 
 
 class LayerPools:
@@ -43,7 +43,8 @@ class LayerPools:
         """Gives each layer's states as [slots, values], or its cache as [2, tokens, KV heads, head_dim]."""
         by_layer: dict[int, Tensor] = {}
         for (pool, shape), numbers in self._kinds.items():
-            count = max(getattr(pools, pool), getattr(TRIAL_POOLS, pool))
+            least = TRIAL_STATES if pool == "states" else -(-TRIAL_TOKENS // self._block_size)
+            count = max(getattr(pools, pool), least)
             if pool == "states":
                 views = tensor = torch.empty(len(numbers), count, *shape, device=device)
             else:

@@ -16,11 +16,11 @@ from ....rope import Rope
 from ...base import BackendConfig, Batch
 from ..layers import Tensors
 from ..ops import Memory, TorchOps, run_layers
-from ..pools import TRIAL_POOLS
+from ..pools import TRIAL_STATES, TRIAL_TOKENS
 from ..transfers import upload
 from .ops import FusedOps
 from .tables import TableMaker
-from .tasks import MAX_SHORT_ROWS
+from .tasks import MAX_SHORT_ROWS, spread
 
 
 class Trial(NamedTuple):
@@ -34,36 +34,38 @@ class Trials:
     def __init__(self, config: BackendConfig, memory: Memory, maker: TableMaker) -> None:
         """`memory` is that of a rank by itself."""
         self._config, self._memory, self._maker, self._rope = config, memory, maker, Rope(config.spec)
-        self._side_size = Stack.of(config.spec, config.layers).side_size
+        sizes = config.spec.hidden_size, Stack.of(config.spec, config.layers).side_size
+        random = np.random.default_rng(0)
+        self._rows, self._side = (0.02 * random.standard_normal((TRIAL_TOKENS, size), np.float32) for size in sizes)
 
     def step(self, lengths: list[int], seed: int = 0, num_past: int = 0) -> Trial:
-        """Up to two longer chunks, each with an image and a guess. Then chunks of one token, which are all the same."""
-        size, random = self._config.block_size, np.random.default_rng(seed)
-        tables = [[0] if n == 1 else [2 + i, 1 - i][: -(-(num_past + n) // size)] for i, n in enumerate(lengths)]
-        slots = np.array([0 if n == 1 else 1 - i for i, n in enumerate(lengths)], np.int32)
-        within = np.concatenate([np.arange(length) for length in lengths])
-        rows, side = (
-            random.normal(0, 0.02, (max(lengths), width)).astype(np.float32)[within]
-            for width in (self._config.spec.hidden_size, self._side_size)
-        )
+        """The chunks follow each other in one sequence, so few blocks are enough and no two rows write the same slot.
+
+        A longer chunk has an image and a guess. Only with a past are states read, and then by two chunks at most.
+        """
+        starts, counts = np.cumsum([0, *lengths], dtype=np.int32), np.array(lengths, np.int32)
+        assert num_past + starts[-1] <= TRIAL_TOKENS
+        rows, ends = np.arange(starts[-1]), num_past + starts[1:]
+        num_blocks, picked = -(-ends // self._config.block_size), (seed + rows) % TRIAL_TOKENS
+        blocks, slots = spread(num_blocks)[1].astype(np.int32), np.arange(len(lengths), dtype=np.int32) % TRIAL_STATES
         count = len(self._config.adapters)
-        adapters = np.array([*range(count), -1], np.int32)[(seed + within) % (count + 1)]
+        adapters = np.array([*range(count), -1], np.int32)[(seed + rows) % (count + 1)]
         batch = Batch(
-            *self._rope(seed + num_past + within),
-            num_past=np.full(len(lengths), num_past, np.int32),
-            row_starts=np.cumsum([0, *lengths], dtype=np.int32),
-            block_ids=np.concatenate(tables, dtype=np.int32),
-            block_starts=np.cumsum([0, *map(len, tables)], dtype=np.int32),
-            window_block_ids=np.concatenate(tables, dtype=np.int32) ^ 1,
+            *self._rope(seed + num_past + rows),
+            num_past=ends - counts,
+            row_starts=starts,
+            block_ids=blocks,
+            block_starts=np.cumsum([0, *num_blocks], dtype=np.int32),
+            window_block_ids=blocks ^ 1,
             logit_rows=np.empty(0, np.int32),
-            visible_ends=(num_past + np.maximum(within + 1, np.repeat(lengths, lengths) - 1)).astype(np.int32),
+            visible_ends=np.maximum(num_past + rows + 1, np.repeat(ends - 1, counts)).astype(np.int32),
             states_in=slots if num_past else np.full_like(slots, -1),
             states_out=slots,
-            num_lasting=np.maximum(np.array(lengths, np.int32) - 1, 1),
+            num_lasting=np.maximum(counts - 1, 1),
             adapters=adapters if count else adapters[:0],
-            side=side if self._side_size else None,
+            side=self._side[picked] if self._side.size else None,
         )
-        return Trial(batch, upload(rows, self._memory.device).to(self._memory.dtype))
+        return Trial(batch, upload(self._rows[picked], self._memory.device).to(self._memory.dtype))
 
     def check_layer(self, layer: Layer, tensors: Tensors) -> None:
         """Its result and what it leaves in a made-up cache. One layer at a time, since rounding adds up over many.
@@ -72,10 +74,9 @@ class Trials:
         """
         memory, mixer, size = self._memory, layer.spec.mixer, self._config.block_size
         batch, x = self.step([MAX_SHORT_ROWS + 1, 3], num_past=size - 2)
-        is_attention = isinstance(mixer, Attention)
         owner = mixer.kv_from if isinstance(mixer, Attention) and mixer.kv_from is not None else layer.number
         like = memory.caches[owner]
-        like = like[:, : TRIAL_POOLS.blocks * size] if is_attention else like[: TRIAL_POOLS.states]
+        like = like[:, : 2 * size] if isinstance(mixer, Attention) else like[:TRIAL_STATES]
         before = np.random.default_rng(0).normal(0, 0.3, like.shape).astype(np.float32)
 
         def results(dtype: torch.dtype, is_fused: bool = False) -> tuple[Tensor, Tensor]:
