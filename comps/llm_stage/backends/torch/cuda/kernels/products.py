@@ -105,8 +105,8 @@ def _product(
         else:
             packed = tl.load(tile + tl.cast(step, tl.int64) * (N * WIDTH // 2), (outputs < N)[:, None], 0)
             for run in tl.static_range(0, PLANES, SPAN):
-                # The next run's are asked for now, so that they are here when it starts.
                 zero = None if zeros is None else tl.load(zeros + own + outputs[:, None], (outputs < N)[:, None], 0)
+                # The next run's scales are asked for now, so that they are here when it ends.
                 own = tl.load(groups + tl.minimum(step * PLANES + run + SPAN, STEPS * PLANES - 1)) * N
                 next_scale = tl.load(scales + own + outputs, outputs < N, 0)
                 columns = (step * PLANES + run) * WIDTH + lanes
