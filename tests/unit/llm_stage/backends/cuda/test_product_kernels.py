@@ -79,6 +79,17 @@ def test_modules_that_differ_with_a_bias_and_a_residual(dtype, monkeypatch):
     check_products([shuffled, random_matrix("fp8 blocks", 6).dequantised()[:, :144].copy(), ordered], dtype, [3, 257])
 
 
+def test_our_own_int4_scales_its_inputs():
+    values = np.random.default_rng(0).normal(0, 0.1, (24, 160)) * np.geomspace(0.2, 2, 160)
+    weight = joined(values, device=DEVICE, rounding="int4")
+    (matrix,) = weight.parts
+    assert matrix.input_scales.min() < 0.5
+    for count in (1, products.MAX_ROWS + 1):
+        x = random(count, 160, dtype="float32")
+        expected = x @ (matrix.dequantised(slice(None)) * matrix.input_scales).T
+        check(products.multiply(x, weight, None, None), expected, "float32")
+
+
 @triton.jit
 def _levels(target, words, zeros, CODE: tl.constexpr, PLANES: tl.constexpr):
     rows = tl.arange(0, 16)[:, None]

@@ -28,8 +28,14 @@ def packed(plain, tmp_path_factory):
     return quantised_copy(plain, folder, "gptq-act-order", 16, modules=modules)
 
 
-def on_kernels(folder, dtype="float32", **options):
-    stages = Stages(folder, ["torch"], [1], dtype, devices=(DEVICE,), **options)
+@pytest.fixture(scope="module")
+def deeper(tmp_path_factory):
+    """A last layer has no int4."""
+    return random_decoders.save(tmp_path_factory.mktemp("deeper"), "qwen3-moe", num_hidden_layers=2, mlp_only_layers=[])
+
+
+def on_kernels(folder, dtype="float32", num_layers=1, **options):
+    stages = Stages(folder, ["torch"], [num_layers], dtype, devices=(DEVICE,), **options)
     decoder = stages.runners[0].backend
     if DEVICE == "cpu":
         decoder.use_kernels()
@@ -74,12 +80,12 @@ def test_the_trial_finds_a_fault_in(packed, monkeypatch, fault):
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize(("stored", "quantization"), [("packed", None), ("plain", "int4"), ("plain", "int8")])
+@pytest.mark.parametrize(("stored", "quantization"), [("packed", None), ("deeper", "int4"), ("plain", "int8")])
 def test_bfloat16_has_no_fall_back_and_stays_close(request, stored, quantization):
-    folder = request.getfixturevalue(stored)
-    stages, decoder = on_kernels(folder, "bfloat16", quantization=quantization)
+    folder, num_layers = request.getfixturevalue(stored), 2 if stored == "deeper" else 1
+    stages, decoder = on_kernels(folder, "bfloat16", num_layers, quantization=quantization)
     assert decoder.fused.graphs and not decoder.fallbacks
     for size in (7, 100, 590):
         (ours,) = stages.logits(SEQUENCES[2:], size)
-        (expected,) = Stages(folder, ["torch"], [1], quantization=quantization).logits(SEQUENCES[2:], size)
+        (expected,) = Stages(folder, ["torch"], [num_layers], quantization=quantization).logits(SEQUENCES[2:], size)
         assert np.median([np.corrcoef(row, expected[position])[0, 1] for position, row in ours.items()]) > 0.99
