@@ -5,7 +5,8 @@
 #include "nonlinear.h"
 
 #define BLOCK_BYTES (REGISTERS > 16 ? 16384 : 8192)  // they stay in L1 while the rows pass
-#define LONG_BLOCK 16  // cells of nibbles, for so few rows that none are kept turned. No other block has more
+// In cells of nibbles: twice a usual block, for so few rows that no weights are kept turned.
+#define LONG_BLOCK (2 * BLOCK_BYTES / (STRIP_BYTES * GROUP / 4))
 #define FEW_TILES (REGISTERS > 16 ? 2 : 8)
 
 typedef struct {

@@ -71,7 +71,7 @@ def of_kind(kind, *shape, seed=0):
 
 
 @every_kind
-@pytest.mark.parametrize("shape", [(1, 576, 200), (13, 1100, 33), (7, 3, 70)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 576, 200), (13, 1100, 33), (7, 3, 70), (3, 4200, 33)], ids=str)
 def test_a_product_loses_only_what_its_rows_must(kind, shape):
     rows, matrix = normal(*shape[:2]), of_kind(kind, shape[2], shape[1])
     biases, scales = normal(2, shape[2])
