@@ -87,7 +87,7 @@ class LLM:
         return list(map(embedding_output, self._send(calls, lora_request, use_tqdm)))
 
     def _send(self, calls: Sequence[Call], adapters: Adapters, use_tqdm: bool) -> list[Json]:
-        each = list(adapters) if isinstance(adapters, list | tuple) else [adapters] * len(calls)
+        each: list[Any] = list(adapters) if isinstance(adapters, list | tuple) else [adapters] * len(calls)
         if not all(isinstance(one, LoRARequest | None) for one in each):
             raise TypeError("lora_request takes a vlmesh.LoRARequest, or a list with one or None for each prompt")
         if len(each) != len(calls):

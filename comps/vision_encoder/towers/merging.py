@@ -44,7 +44,7 @@ class Merger:
             return values
         a, b = read_pair(self._adapter, self._pairs[stored])
         exact = values.astype(np.float32) + (b[first_row : first_row + len(values)] @ a).reshape(values.shape)
-        return exact if self.dtype == exact.dtype else _dithered(exact, self.dtype, [zlib.crc32(a), first_row])
+        return exact if self.dtype == exact.dtype else _dithered(exact, self.dtype, [zlib.crc32(a.data), first_row])
 
 
 def _dithered(exact: Array, dtype: np.dtype[Any], seed: list[int]) -> Array:

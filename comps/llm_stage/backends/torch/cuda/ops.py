@@ -60,7 +60,7 @@ class FusedOps(TorchOps):
         tables, states = self._tables, self._memory.caches[recurrence.layer]
         assert tables and tables.chunks
         weights = [self._weights(module)[0] for module in _DELTA_MODULES]
-        return delta.recur(x, recurrence.spec, weights, states, tables.chunks, tables.count)
+        return delta.recur(x, recurrence.spec, weights, states, tables.chunks, tables.num_rows)
 
     def side(self, columns: range) -> Tensor:
         return super().side(columns).clone(memory_format=torch.contiguous_format)

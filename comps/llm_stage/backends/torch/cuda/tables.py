@@ -32,7 +32,7 @@ class Room(NamedTuple):
 
 
 class Tables(NamedTuple):
-    count: Tensor
+    num_rows: Tensor
     """Of the rows that are no padding."""
 
     places: dict[bool, Places]

@@ -51,4 +51,4 @@ def arrange(stack: Sequence[Array], planes_per_word: int) -> Columns:
 
 
 def _round_up(sizes: Array | int, multiple: int) -> Array:
-    return -(-np.asarray(sizes) // multiple) * multiple
+    return np.asarray(-(-sizes // multiple) * multiple)

@@ -38,7 +38,7 @@ class Block(NamedTuple):
 
 
 def _tensor(array: Array) -> Tensor:
-    array = np.require(array, requirements="CW")
+    array = np.require(array, requirements=["C", "W"])
     return (
         to_tensor(array.view(np.uint8)).view(torch.float8_e4m3fn) if "float8" in array.dtype.name else to_tensor(array)
     )

@@ -18,7 +18,7 @@ def rounded(weights: Tensor, code: Quantization, importance: Tensor | None = Non
     size, count = _GROUPS[code], weights.shape[1]
 
     def grouped(values: Tensor) -> Tensor:
-        return functional.pad(values.float(), (0, -count % size)).unflatten(-1, (-1, size))
+        return torch.unflatten(functional.pad(values.float(), (0, -count % size)), -1, (-1, size))
 
     importance = weights.new_ones(count) if importance is None else importance
     codes, scales, zeros = (

@@ -14,7 +14,7 @@ _VALUES_PER_PROGRAM = 1024
 class Places(NamedTuple):
     """Of a step's rows."""
 
-    count: Tensor
+    num_rows: Tensor
     """The rows from this one on are padding, and write nothing to the cache."""
 
     slots: Tensor
