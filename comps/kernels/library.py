@@ -105,18 +105,18 @@ class Kernels:
         """Puts stored rows into a placed matrix, as they are. `Quantised` in api.h describes the arrays."""
         vectors = _row_vectors(matrix, first_row, codes, biases, factors)
         num_columns = matrix.num_inputs + matrix.num_gaps
-        fits = len(scales) == len(codes) and (scales.shape[1] - 1) * matrix.scale_width < num_columns
-        fits &= matrix.code != constants.ROTATED and SCALE_FORMATS.get(scales.dtype) == matrix.format
+        fits = matrix.code != constants.ROTATED and SCALE_FORMATS.get(scales.dtype) == matrix.format
+        fits &= len(scales) == len(codes) and (scales.shape[1] - 1) * matrix.scale_width < num_columns
         fits &= not matrix.has_zeros if zeros is None else bool(matrix.has_zeros) and zeros.shape == scales.shape
         fits &= not matrix.is_reordered if order is None else len(order) == num_columns and order.max() < codes.shape[1]
         if not fits:
             raise ValueError(f"the matrix cannot hold {scales.dtype} scales of shape {scales.shape} with these codes")
-        arrays = {"codes": np.asarray(codes, np.uint8), "scales": scales}
-        arrays |= {} if zeros is None else {"zeros": np.asarray(zeros, np.uint8)}
-        fields = {name: _bytes_of(array) for name, array in arrays.items()}
-        fields |= (
-            {} if order is None else {"order": ffi.from_buffer("int32_t[]", np.ascontiguousarray(order, np.int32))}
-        )
+        fields = {  # they keep their arrays alive
+            "codes": _bytes_of(np.asarray(codes, np.uint8)),
+            "scales": _bytes_of(scales),
+            "zeros": ffi.NULL if zeros is None else _bytes_of(np.asarray(zeros, np.uint8)),
+            "order": ffi.NULL if order is None else ffi.from_buffer("int32_t[]", np.ascontiguousarray(order, np.int32)),
+        }
         rows = ffi.new("Quantised *", {"num_scales": scales.shape[1], **fields})
         self.library.matrix_pack_quantised(self.pool, matrix, first_row, len(codes), rows, *vectors)
 

@@ -1,25 +1,21 @@
-// A term's data is a and then b, each as couples of vectors and filled up with zeros. Ranks come in quads.
+// A term's data is a and then b, each in couples and filled up with zeros. Ranks come in quads.
 //
 // - a is [quads][inputs / COUPLE][QUAD], and a couple has consecutive inputs.
 // - b is [vectors of the matrix's outputs that it touches][rank / 2], and a couple has two ranks.
-//
-// In bfloat16 a couple's vectors are the low and the high halves of the same words. Else they follow each other.
 #include "low_rank.h"
 
 #include <string.h>
 
-#define COUPLE (2 * LANES)
 #define QUAD 4
 #define SHRINK_HEIGHT (REGISTERS / 8)
 #define EXPAND_HEIGHT 4
 #define AHEAD_BYTES 2048
 
-INLINE size_t value_bytes(Format format) { return format == FLOAT32 ? 4 : 2; }
 INLINE int padded_rank(const Term *term) { return round_up(term->rank, QUAD); }
 INLINE int first_vector(const Term *term) { return term->first_output / LANES; }
 INLINE int end_vector(const Term *term) { return divide_up(term->first_output + term->num_outputs, LANES); }
-INLINE size_t rank_bytes(const Term *term) { return round_up(term->num_inputs, COUPLE) * value_bytes(term->a_format); }
-INLINE size_t vector_bytes(const Term *term) { return padded_rank(term) * LANES * value_bytes(term->b_format); }
+INLINE size_t rank_bytes(const Term *term) { return round_up(term->num_inputs, COUPLE) * format_bytes(term->a_format); }
+INLINE size_t vector_bytes(const Term *term) { return padded_rank(term) * LANES * format_bytes(term->b_format); }
 INLINE uint8_t *b_of(const Term *term) { return term->data + padded_rank(term) * rank_bytes(term); }
 
 size_t term_bytes(const Term *term) {
@@ -27,8 +23,8 @@ size_t term_bytes(const Term *term) {
     return (size + CACHE_LINE - 1) / CACHE_LINE * CACHE_LINE;
 }
 
-INLINE void put(void *to, size_t couple, int half, int lane, const void *from, size_t index, Format format) {
-    size_t place = couple * COUPLE + (format == BFLOAT16 ? 2 * lane + half : half * LANES + lane);
+INLINE void put(void *to, size_t couple, int within, const void *from, size_t index, Format format) {
+    size_t place = couple * COUPLE + place_in_couple(within, format);
     if (format == FLOAT32) ((float *)to)[place] = ((const float *)from)[index];
     else ((uint16_t *)to)[place] = ((const uint16_t *)from)[index];
 }
@@ -37,24 +33,12 @@ void term_pack(const Term *term, const void *a, const void *b) {
     size_t rank = term->rank, width = term->num_inputs, num_couples = divide_up(width, COUPLE);
     for (size_t k = 0; k < rank; k++)
         for (size_t i = 0; i < width; i++)
-            put(term->data, (k / QUAD * num_couples + i / COUPLE) * QUAD + k % QUAD, i / LANES % 2, i % LANES, a,
-                k * width + i, term->a_format);
+            put(term->data, (k / QUAD * num_couples + i / COUPLE) * QUAD + k % QUAD, i % COUPLE, a, k * width + i,
+                term->a_format);
     for (size_t output = 0, i = term->first_output % LANES; output < (size_t)term->num_outputs; output++, i++)
         for (size_t k = 0; k < rank; k++)
-            put(b_of(term), (i / LANES * padded_rank(term) + k) / 2, k % 2, i % LANES, b, output * rank + k,
+            put(b_of(term), (i / LANES * padded_rank(term) + k) / 2, k % 2 * LANES + i % LANES, b, output * rank + k,
                 term->b_format);
-}
-
-// Gives the address of the next one.
-INLINE const uint8_t *load_couple(Floats to[2], const uint8_t *from, const Format format) {
-    if (format == BFLOAT16) {
-        Words words = (Words)load_ints(from);
-        to[0] = (Floats)(words << 16), to[1] = (Floats)(words & 0xffff0000u);
-    } else {
-        UNROLLED for (int i = 0; i < 2; i++)
-            to[i] = format == FLOAT16 ? load_halves(from + 2 * i * LANES) : load((const float *)from + i * LANES);
-    }
-    return from + COUPLE * value_bytes(format);
 }
 
 static int total_rank(const LowRank *low_rank) {
@@ -126,10 +110,10 @@ INLINE void shrink_tile(float *to, int stride, const float *x, int width, const 
     UNROLLED for (int r = 0; r < height; r++)
         UNROLLED for (int k = 0; k < QUAD; k++) sums[r][k] = splat(0);
     for (const float *end = x + width; x < end; x += COUPLE) {
-        UNROLLED for (size_t i = 0; i < QUAD * COUPLE * value_bytes(format); i += CACHE_LINE)
+        UNROLLED for (int i = 0; i < QUAD * COUPLE * format_bytes(format); i += CACHE_LINE)
             prefetch_near(a + AHEAD_BYTES + i);
-        UNROLLED for (int k = 0; k < QUAD; k++) {
-            a = load_couple(weights, a, format);
+        UNROLLED for (int k = 0; k < QUAD; k++, a += COUPLE * format_bytes(format)) {
+            load_couple(weights, a, format);
             UNROLLED for (int i = 0; i < 2; i++)
                 UNROLLED for (int r = 0; r < height; r++)
                     sums[r][k] = multiply_add(load(x + r * width + i * LANES), weights[i], sums[r][k]);
@@ -182,8 +166,8 @@ INLINE void expand_tile(Floats *to, const int *rows, const float *values, int st
     Floats sums[EXPAND_HEIGHT][2], weights[2];
     UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = splat(0);
     for (const float *end = values + rank; values < end; values += QUAD) {
-        UNROLLED for (int k = 0; k < QUAD; k += 2) {
-            b = load_couple(weights, b, format);
+        UNROLLED for (int k = 0; k < QUAD; k += 2, b += COUPLE * format_bytes(format)) {
+            load_couple(weights, b, format);
             UNROLLED for (int r = 0; r < height; r++)
                 UNROLLED for (int i = 0; i < 2; i++)
                     sums[r][i] = multiply_add(splat(values[r * stride + k + i]), weights[i], sums[r][i]);

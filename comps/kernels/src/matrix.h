@@ -16,7 +16,7 @@
 // Planes are read side by side, since a core gets half as much again from many streams of memory as from one.
 #pragma once
 
-#include "pool.h"
+#include "couple.h"
 #include "rotation.h"
 
 #define PANEL (2 * LANES)
@@ -52,7 +52,7 @@ typedef struct {
 
 typedef enum {
     NIBBLES,
-    FINE_NIBBLES,  // with more than one scale in a cell
+    FINE_NIBBLES,  // with more than one run in a cell
     SHORT_BYTES,  // the results of BYTES, from short sums in the cells where those fit
     BYTES,
     WIDENED_PAIRS,   // PAIRS, from 8-bit weights as stored
@@ -64,7 +64,8 @@ typedef enum {
 INLINE Arithmetic arithmetic_of(const Matrix *matrix) {
     if (matrix->bits == 16) return HAS_BFLOAT16 && matrix->format == BFLOAT16 ? BFLOAT16_PAIRS : PAIRS;
     if (matrix->bits == 8) return matrix->code != ROTATED ? WIDENED_PAIRS : SHORT_SUMS ? SHORT_BYTES : BYTES;
-    return matrix->bits == 32 ? FLOATS : matrix->scale_width % GROUP ? FINE_NIBBLES : NIBBLES;
+    if (matrix->bits == 32) return FLOATS;
+    return matrix->scale_width % GROUP || matrix->code == MINIFLOAT ? FINE_NIBBLES : NIBBLES;
 }
 
 // The byte that a nibble of weight 0 turns into. Integers need no table.
@@ -73,9 +74,12 @@ INLINE int level_zero(Code code) { return code == INTEGER ? 8 : LEVEL_ZERO; }
 INLINE int is_nibbles(Arithmetic arithmetic) { return arithmetic <= FINE_NIBBLES; }
 INLINE int has_scales(Arithmetic arithmetic) { return is_nibbles(arithmetic) || arithmetic == WIDENED_PAIRS; }
 
-// A run is those columns of a cell that share a scale.
+// A run is columns of a cell that share a scale. With e2m1's levels, the short sums of a whole cell could wrap.
 #define SHORTEST_RUN 16
-INLINE int run_width(const Matrix *matrix) { return smaller(matrix->scale_width & -matrix->scale_width, GROUP); }
+INLINE int run_width(const Matrix *matrix) {
+    int longest = arithmetic_of(matrix) == FINE_NIBBLES ? GROUP / 2 : GROUP;
+    return smaller(matrix->scale_width & -matrix->scale_width, longest);
+}
 
 INLINE int num_columns(const Matrix *matrix) { return matrix->num_inputs + matrix->num_gaps; }
 INLINE int num_groups(const Matrix *matrix) { return divide_up(num_columns(matrix), GROUP); }
@@ -107,7 +111,6 @@ INLINE uint16_t *lengths_at(const Matrix *matrix, int panel) {
     return (uint16_t *)head_at(matrix, num_panels(matrix)) + (size_t)panel * count;
 }
 
-INLINE int format_bytes(Format format) { return format == FLOAT32 ? 4 : format == FLOAT8 ? 1 : 2; }
 INLINE int scale_bytes(const Matrix *matrix) { return PANEL * (format_bytes(matrix->format) + matrix->has_zeros); }
 
 // For each `scale_width` columns, the scales of the panel's rows and then their zero points. scales.h has their order.

@@ -1,4 +1,4 @@
-// The scales and zero points of a panel: how they are held, and how a tile gets them.
+// The scales and zero points of a panel: how they are held, as couples, and how a tile gets them.
 #pragma once
 
 #include <string.h>
@@ -13,33 +13,16 @@ typedef struct {
     Ints zeros[2];  // as pairs of int16
 } Scaling;
 
-// Where the rows of the panel's halves take turns, a word has one of each.
-INLINE int in_turns(int slot) { return slot % LANES * 2 + slot / LANES; }
-
 // `index` counts the row's scales. A zero point is held as its distance from the middle code.
 INLINE void put_scale(const Matrix *matrix, int panel, int slot, int index, const void *scale, int8_t zero) {
     uint8_t *to = scales_at(matrix, panel) + index * scale_bytes(matrix);
     int size = format_bytes(matrix->format);
-    memcpy(to + (matrix->format >= BFLOAT16 ? in_turns(slot) : slot) * size, scale, size);
+    memcpy(to + place_in_couple(slot, matrix->format) * size, scale, size);
     if (matrix->has_zeros) to[PANEL * size + in_turns(slot)] = zero;
 }
 
-INLINE void load_scales(Floats to[2], const uint8_t *from, Format format) {
-    if (format == FLOAT16) {
-        to[0] = load_halves(from), to[1] = load_halves(from + 2 * LANES);
-    } else if (format == BFLOAT16) {
-        Words pairs = (Words)load_ints(from);
-        to[0] = (Floats)(pairs << 16), to[1] = (Floats)(pairs & 0xffff0000);
-    } else if (format == FLOAT8) {
-        load_float8(to, from);
-        to[0] *= FLOAT8_UNIT, to[1] *= FLOAT8_UNIT;
-    } else {
-        to[0] = load((const float *)from), to[1] = load((const float *)from + LANES);
-    }
-}
-
 INLINE void load_scaling(Scaling *to, const uint8_t *from, Format format, int has_zeros, HalfWords base) {
-    load_scales(to->scales, from, format);
+    load_couple(to->scales, from, format);
     to->zeros[0] = to->zeros[1] = (Ints)base;
     if (!has_zeros) return;
     Words zeros = (Words)widen_bytes(from + PANEL * format_bytes(format));

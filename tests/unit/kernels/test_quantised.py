@@ -27,6 +27,7 @@ KINDS = {
     "a short first group": {"offset": 50},
     "a whole row": {"group": 10**6, "zeros": True},
     "nvfp4": {"code": "fp4", "group": 16, "scales": FLOAT8},
+    "fp4": {"code": "fp4"},
     "int8": {"code": "int8", "group": 10**6, "scales": BFLOAT16},
     "int8 in groups": {"code": "int8", "group": 32, "zeros": True, "act_order": True},
     "int8 in groups of 16": {"code": "int8", "group": 16},
@@ -109,7 +110,7 @@ def test_outliers_do_not_drown_the_other_values(kind, columns, size):
     assert error(product(matrix)(rows + outliers) - outliers @ weights.T, rows @ weights.T) < limit
 
 
-@pytest.mark.parametrize("kind", ["symmetric", "zeros", "groups of 32", "nvfp4", "int8 in groups", "fp8"])
+@pytest.mark.parametrize("kind", ["symmetric", "zeros", "groups of 32", "nvfp4", "fp4", "int8 in groups", "fp8"])
 def test_no_sum_wraps_at_the_extremes(kind):
     matrix, rows = of_kind(kind, 4, 128), np.repeat(np.float32([[1], [-1]]), 128, 1)
     ends = {"int4": [0, 15], "fp4": [7, 15], "int8": [0, 255], "fp8": [126, 254]}[matrix.code]
