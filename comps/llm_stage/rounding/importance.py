@@ -15,6 +15,7 @@ from ..weights import StageWeights
 _VALUES_PER_READ = 1 << 18
 _FLOOR = 0.01  # of a mean square, against columns of zeros
 _USUAL_NEURON = 3  # up to this size, a neuron's weights say little about its results
+_LARGEST_SCALE = 32  # a column's neighbours pay for it, also while its input is small. SmolLM2's stay below this
 
 # For each module, the one with the same inputs whose results flow on, and do not only steer.
 _CARRIERS = (
@@ -61,7 +62,7 @@ class Importance:
         that of (input / scale) ** 2, which is least at this fourth root.
         """
         columns = np.mean([self._squares(module, expert).columns for module in modules], axis=0)
-        scales: Array = (self.of_inputs(modules[0], expert) / columns) ** 0.25
+        scales: Array = np.minimum((self.of_inputs(modules[0], expert) / columns) ** 0.25, _LARGEST_SCALE)
         return scales
 
 

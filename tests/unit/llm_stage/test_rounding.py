@@ -58,6 +58,7 @@ def with_large_neurons():
 
 BUILDS = {
     "q": lambda ops, x: ops.linear(x, linear_of("", "q")),
+    "down": lambda ops, x: ops.linear(x, linear_of("", "down")),
     "mlp": lambda ops, x: ops.mlp(x, mlp_of("", Dense(SIZE))),
     "experts": lambda ops, x: ExpertsBranch.of("", Experts(2, 1, SIZE))(ops, x, None, None),
 }
@@ -67,7 +68,7 @@ def error(weights, x, build, rounded, is_guided):
     """Where the modules with these endings are int4."""
 
     def run(storage, column_scales=None):
-        return Program(Kernels(2), weights, HIDDEN, BUILDS[build], storage, column_scales=column_scales)(x)
+        return Program(Kernels(2), weights, x.shape[1], BUILDS[build], storage, column_scales=column_scales)(x)
 
     exact, column_scales = run(lambda _: "float32"), Importance(weights).column_scales if is_guided else None
     ours = run(lambda module: "int4" if module.endswith(rounded) else "float32", column_scales)
@@ -99,6 +100,15 @@ def test_outliers_cost_less_and_their_absence_nothing(instruction_set, make, bui
 
     assert ratio(*make()) < 0.7
     assert ratio(*layer()) < 1.03
+
+
+@needs_kernels
+def test_a_huge_neuron_does_not_ruin_the_rows_in_which_it_is_quiet():
+    """With no limit to its column's scale, the error is over four times that of no scales."""
+    weights, x = layer()[0], np.random.default_rng(1).standard_normal((NUM_ROWS, SIZE), np.float32)
+    weights["gate.weight"][5] *= 30
+    weights["up.weight"][5] *= 30
+    assert error(weights, x, "down", "down", True) < 2.5 * error(weights, x, "down", "down", False)
 
 
 @pytest.mark.parametrize(("module", "expert", "limit"), [("up", None, 0.7), ("experts_up", 1, 0.9)])
