@@ -3,6 +3,7 @@
 import hashlib
 import os
 import time
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -20,6 +21,16 @@ _TRACK_CHANGES = {"ext4", "xfs", "btrfs", "f2fs"}
 _TICK_S, _COARSE_TICK_S = 0.05, 2.0
 
 Stamp = tuple[int, ...]
+
+
+def _checksum_of_code(package: Path) -> int:
+    """Of the Python that reads, rounds and packs weights. Between releases it changes and the version does not."""
+    folders = ("kernels", "layers/native", "llm_stage/rounding", "llm_stage/weights", "models/tensors")
+    paths = (path for folder in folders for path in sorted((package / folder).rglob("*.py")))
+    return zlib.crc32(b"".join(path.read_bytes() for path in paths))
+
+
+_RECIPE = __version__, _checksum_of_code(Path(__file__).parents[2])  # at import, since an upgrade may replace the files
 
 
 def key_of(*parts: object) -> bytes:
@@ -50,7 +61,7 @@ class Sources:
     def key(self, name: str, matrices: Matrices) -> bytes:
         """Covers all that decides the packed bytes: what is stored, which of it is taken, and what is made of that."""
         part = name if name in self._parts else f"{name}.weight"
-        return key_of(__version__, self.checksums[part], self._parts[part].slices, matrices.layout)
+        return key_of(_RECIPE, self.checksums[part], self._parts[part].slices, matrices.layout)
 
     def check(self) -> None:
         """Raises unless all that has been read so far is what the checksums are of."""

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -19,9 +20,10 @@ from vlmesh.llm_stage.backend_info import BACKENDS
 from vlmesh.llm_stage.backends.base import BackendConfig
 from vlmesh.llm_stage.batches import trial_chunk
 from vlmesh.llm_stage.precision import Wanted
+from vlmesh.llm_stage.rounding import importance
 from vlmesh.llm_stage.runner import Runner
 from vlmesh.llm_stage.settings import StageOptions
-from vlmesh.llm_stage.weight_cache import WeightCache, folder, placement
+from vlmesh.llm_stage.weight_cache import WeightCache, folder, placement, sources
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
 from vlmesh.models.checkpoint import SINGLE_FILE
@@ -179,6 +181,16 @@ def test_other_kernels_pack_again(loads, monkeypatch):
     monkeypatch.setattr(Kernels, "__init__", rebuilt)
     loads.load()
     assert loads.entry("head").read_bytes() != before
+
+
+def test_another_rule_for_rounding_packs_again(loads, monkeypatch, tmp_path):
+    before, rules = result(loads.load(quantization="int4")), Path(importance.__file__)
+    package = shutil.copytree(rules.parents[2], tmp_path / "package", ignore=shutil.ignore_patterns("*.so", "*.pyc"))
+    assert sources._checksum_of_code(package) in sources._RECIPE
+    (package / rules.relative_to(rules.parents[2])).write_text("_FLOOR = 1")
+    monkeypatch.setattr(importance, "_FLOOR", 1)
+    monkeypatch.setattr(sources, "_RECIPE", (sources._RECIPE[0], sources._checksum_of_code(package)))
+    assert result(loads.load(quantization="int4")) != before
 
 
 @pytest.mark.parametrize("is_standby", [False, True])
