@@ -1,5 +1,6 @@
 """What a stage's settings come to on given hardware. A stage and `vlmesh plan` both ask here."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -86,7 +87,7 @@ def set_up(settings: StageSettings, gpus: tuple[Gpu, ...], model: Model) -> Setu
 
 
 def _check_format(name: str, method: str) -> None:
-    if name.removesuffix("_marlin").removesuffix("_fp4") != method:
+    if method not in (("awq", "gptq") if name == "moe_wna16" else (re.sub("_(marlin|fp4|mixed)$", "", name),)):
         found = f"is {method}" if method else "is not quantised"
         advice = "" if method else ", or give int8 or int4 to compress the weights as they load"
         raise VlmeshError(

@@ -9,9 +9,20 @@ from ..common.settings import DTypeName, Float
 
 Quantization = Literal["int8", "int4"]
 StoredFormat = Literal[
-    "awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "fbgemm_fp8", "compressed-tensors", "modelopt", "modelopt_fp4"
+    "awq",
+    "awq_marlin",
+    "gptq",
+    "gptq_marlin",
+    "moe_wna16",
+    "auto-round",
+    "compressed-tensors",
+    "fp8",
+    "fbgemm_fp8",
+    "modelopt",
+    "modelopt_fp4",
+    "modelopt_mixed",
 ]
-"""vLLM's values of --quantization for a checkpoint's own format. Their endings choose among its kernels."""
+"""vLLM's values of --quantization for a checkpoint's own format. Some also choose among its kernels."""
 
 KvType = Float | Literal["int16", "int8"]
 

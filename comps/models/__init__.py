@@ -102,10 +102,7 @@ def _with_quantisation(model: Model, checkpoint: Checkpoint, quantisation: Quant
 def _stored_dtype(checkpoint: Checkpoint, model: Model, sections: list[Json]) -> Float:
     """That of one matrix if its file is here, else what config.json declares. Only memory is planned by it."""
     matrix = next(name for name, shape in model.decoder.layers[0].shapes().items() if len(shape) == 2)
-    found = [
-        checkpoint.stored_type(name)
-        for name in model.stored_names(EMBEDDING if model.schemes else f"layers.0.{matrix}")
-    ]
+    found = map(checkpoint.stored_type, model.stored_names(EMBEDDING if model.schemes else f"layers.0.{matrix}"))
     return _NARROW.get(str(next(filter(None, found), _declared_dtype(sections))).lower(), "float32")
 
 

@@ -20,7 +20,6 @@ KINDS = (
     *("awq", "gptq", "gptq-act-order", "gptq-v2", "gptq-rows", "gptq-int8"),
     *("w4a16", "w4a16-asym", "w8a16", "w8a8", "w8a8-asym", "fp8-rows", "fp8-compressed-block", "nvfp4", "fp8-block"),
 )
-AUTO_GPTQ = "auto-gptq==0.7.1"
 _NARROW = {torch.bfloat16: (torch.int16, ml_dtypes.bfloat16), torch.float8_e4m3fn: (torch.uint8, FP8)}
 
 
@@ -30,6 +29,18 @@ def packed_by_library(weights, form):
         tensors, dequantised = pack[form.method](torch.from_numpy(weights), form)
     assert dequantised.dtype == torch.float32
     return {name: _to_numpy(tensor.contiguous()) for name, tensor in tensors.items()}, dequantised.numpy
+
+
+def packed_by_auto_round(weights, form):
+    """The oracle is what it was given: its own kernel misreads the neighbour of a zero point of 0."""
+    name = "qlinear_torch_zp" if form.method == "gptq" else "qlinear_torch"
+    sys.modules["auto_round.utils"] = types.SimpleNamespace(_get_packing_device=lambda device: "cpu")
+    module = single_file("auto-round==0.7.1", f"auto_round_extension/torch/{name}.py")
+    linear, scales, zeros, _ = _calibrated(torch.from_numpy(weights), form)
+    layer = module.QuantLinear(form.bits, form.block[1] or -1, *weights.shape[::-1], False)
+    layer.device = "cpu"
+    layer.pack(linear, scales, zeros)
+    return {name: tensor.numpy() for name, tensor in layer.state_dict().items()}, linear.weight.detach().numpy
 
 
 def _to_numpy(tensor):
@@ -75,7 +86,7 @@ def _awq(weights, form):
 
 def _gptq(weights, form):
     """It knows only the first format, in which it cannot pack a zero point of 0. The second adds one to each."""
-    cuda = single_file(AUTO_GPTQ, "auto_gptq/nn_modules/qlinear/qlinear_cuda.py")
+    cuda = single_file("auto-gptq==0.7.1", "auto_gptq/nn_modules/qlinear/qlinear_cuda.py")
     linear, scales, zeros, groups = _calibrated(weights, form, lowest_zero=1)
     layer = cuda.QuantLinear(form.bits, form.block[1] or -1, *weights.shape[::-1], True, weight_dtype=torch.float32)
     layer.pack(linear, scales, zeros, groups)

@@ -57,6 +57,9 @@ class HeldWeights(dict):
     def read_expert(self, name, number):
         return self[name][number]
 
+    def samples(self, name):
+        return [each.rows(slice(1)) for each in (self[name] if isinstance(self[name], list) else [self[name]])]
+
     def read_quantised(self, name, rows, expert):
         return (self[name] if expert is None else self[name][expert]).rows(slice(rows.start, rows.stop))
 

@@ -62,7 +62,9 @@ FORMATS = {
 }
 
 
-def quantised_copy(source, target, kind, group_size=128, *, exact=None, modules=DECODER_MATRICES, pack=None):
+def quantised_copy(
+    source, target, kind, group_size=128, *, exact=None, modules=DECODER_MATRICES, pack=None, stacks_experts=False
+):
     """Writes `target` in one of FORMATS, shard for shard, and returns it. A last group may be short.
 
     `exact` is a second folder to write: an ordinary checkpoint with the same weights, dequantised to float32.
@@ -81,7 +83,7 @@ def quantised_copy(source, target, kind, group_size=128, *, exact=None, modules=
         for name, tensor in plain.items():
             module, is_matrix = name.removesuffix(".weight"), tensor.ndim == 2 and name.endswith(".weight")
             if name in stacks and re.match(modules, name):
-                tensors, weights = _experts(name, tensor, flipped, form, pack or packed)
+                tensors, weights = _experts(name, tensor, flipped, form, pack or packed, stacks_experts)
             elif is_matrix and re.match(modules, module) and not (tensor.shape[0] % 8 or tensor.shape[1] % 16):
                 parts, weights = (pack or packed)(tensor.astype(np.float32), form)
                 tensors = {f"{module}.{part}": value for part, value in parts.items()}
@@ -175,7 +177,7 @@ def tensors_of(matrix, zeros, form):
         qweight, qzeros = (_words(t.reshape(-1, 8, t.shape[1])[:, [0, 2, 4, 6, 1, 3, 5, 7]], 4) for t in (codes, zeros))
         return {"qweight": qweight.T, "qzeros": qzeros.T, "scales": scales.T}
     if form.method.startswith("gptq"):
-        qzeros = _down((zeros - (form.method == "gptq")) & (2**bits - 1), bits)
+        qzeros = _down(zeros, bits) - (form.method == "gptq") * (0xFFFFFFFF // (2**bits - 1))
         qweight = _across(codes, bits).view(np.int32)
         return {"qweight": qweight.T, "qzeros": qzeros.T, "scales": scales.T, "g_idx": matrix.groups}
     blocks = slice(None, None, form.block[0] or len(codes))
@@ -211,21 +213,19 @@ def _words(values, bits):
     return sum(values[:, place].astype(np.uint32) << (bits * place) for place in range(32 // bits)).view(np.int32)
 
 
-def _experts(name, stack, flipped, form, pack):
-    """Only block FP8 is published stacked. The other formats' tools make a module of each expert's matrix."""
+def _experts(name, stack, flipped, form, pack, stays):
+    """Block FP8 is published stacked. The other formats' tools mostly make a module of each expert's matrix."""
 
     def turned(tensor):
         return tensor.transpose(0, 2, 1) if flipped else tensor
 
     matrices, (prefix, _, kind) = turned(stack).astype(np.float32, order="C"), name.rpartition(".")
-    stays = form.method == "fp8" and form.block[1]
+    stays = stays or (form.method == "fp8" and form.block[1])
     modules = [kind] if stays or kind == "down_proj" else ["gate_proj", "up_proj"]
     results = [[pack(half, form) for half in np.split(matrix, len(modules))] for matrix in matrices]
     if stays:
-        ends = {"": "weight", "_scale_inv": "weight_scale_inv"}
-        tensors = {
-            name + end: turned(np.stack([parts[part] for ((parts, _),) in results])) for end, part in ends.items()
-        }
+        stacks = {part: np.stack([parts[part] for ((parts, _),) in results]) for part in results[0][0][0]}
+        tensors = {name + part.removeprefix("weight"): turned(t) for part, t in stacks.items() if "weight" in part}
     else:
         tensors = {
             f"{prefix}.{number}.{module}.{part}": value

@@ -34,6 +34,9 @@ class QuantisedWeights(NamedWeights):
     def is_quantised(self, name):
         return not isinstance(self[name], np.ndarray)
 
+    def samples(self, name):
+        return [each.rows(slice(1)) for each in (self[name] if isinstance(self[name], list) else [self[name]])]
+
     def read_quantised(self, name, rows, expert):
         return (self[name] if expert is None else self[name][expert]).rows(slice(rows.start, rows.stop))
 

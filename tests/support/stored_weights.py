@@ -1,9 +1,30 @@
 """Compares what stages read of a quantised checkpoint with what they read of its dequantised twin."""
 
 import numpy as np
+from safetensors.torch import load_file
 
+from support import tiny
+from support.quantised import quantised_copy
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
+
+
+def take_modules(folders, others, prefix):
+    """In a checkpoint and its twin, replaces the modules under the prefix by those of another pair."""
+
+    def replace_them(tensors, other):
+        for name in [name for name in tensors if name.startswith(prefix)]:
+            del tensors[name]
+        tensors.update(
+            {name: t for name, t in load_file(other / "model.safetensors").items() if name.startswith(prefix)}
+        )
+
+    for folder, other in zip(folders, others, strict=True):
+        tiny.edit_tensors(folder, lambda tensors, other=other: replace_them(tensors, other))
+
+
+def pair(source, folder, kind, group_size=32, **options):
+    return quantised_copy(source, folder / "q", kind, group_size, exact=folder / "exact", **options), folder / "exact"
 
 
 def weights_of(folder, layers=None, rank=0, num_ranks=1):

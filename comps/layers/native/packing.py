@@ -46,6 +46,8 @@ class ExpertWeights(Weights, Protocol):
 class QuantisedWeights(Protocol):
     def is_quantised(self, name: str) -> bool: ...
 
+    def samples(self, name: str) -> list[QuantisedMatrix]: ...
+
     def read_quantised(self, name: str, rows: range | None = None, expert: int | None = None) -> QuantisedMatrix: ...
 
 
@@ -207,9 +209,7 @@ class Packer:
         if storage == "float32" or not isinstance(weights, QuantisedWeights) or not weights.is_quantised(name):
             return storage
         if module not in self._codings:
-            shape = self._weights.shape(name)
-            experts = range(shape[0]) if len(shape) == 3 else [None]
-            self._codings[module] = coding_of(weights.read_quantised(name, range(1), expert) for expert in experts)
+            self._codings[module] = coding_of(weights.samples(name))
         return self._codings[module]
 
     def _dtype(self, linear: Linear, expert: int | None = None) -> np.dtype[Any] | None:

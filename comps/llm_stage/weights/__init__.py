@@ -111,6 +111,13 @@ class StageWeights:
         assert packed and piece.columns
         return QuantisedMatrix.join([packed.read(range(first, first + size), piece.columns) for first, size in runs])
 
+    def samples(self, name: str) -> list[QuantisedMatrix]:
+        """A row that shows how it is quantised. Experts have one each only if each orders its columns its own way."""
+        assert isinstance(self._files, TensorFiles)
+        if name in self._experts:
+            return self._experts[name].samples(self._files)
+        return [self.read_quantised(name, range(1))]
+
     def read_int8(self, *names: str) -> Int8Matrix | None:
         """Like `read`, but as an IR stores them. None unless all are 8-bit and the stage has one rank."""
         files, pieces = self._files, [self._slices[name] for name in names]

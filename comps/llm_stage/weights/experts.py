@@ -4,10 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ...common.errors import VlmeshError
 from ...common.rpc.tensors import Array
 from ...models.family import Model
 from ...models.layer_spec import Shape
 from ...models.names import EACH_EXPERT
+from ...models.tensors.packed.matrix import PackedMatrix
 from ...models.tensors.quantised_matrix import QuantisedMatrix
 from ...models.tensors.tensor_files import TensorFiles
 from .slices import Share
@@ -52,9 +54,20 @@ class ExpertSlices:
         return files.read_part(self.stored, number, rows, columns)
 
     def read_quantised(self, files: TensorFiles, number: int, rows: range) -> QuantisedMatrix:
+        packed = self._packed(files, number)
+        matrix = packed.read(rows, self.columns, 0 if EACH_EXPERT in self.stored else number)
+        if packed.layout.groups and not packed.scheme.act_order and matrix.order is not None:  # `samples` relies on it
+            raise VlmeshError(f"tensor {packed.layout.groups.name} has act-order, but the settings say that none has")
+        return matrix
+
+    def samples(self, files: TensorFiles) -> list[QuantisedMatrix]:
+        count = self.count if self._packed(files, 0).scheme.act_order else 1
+        return [self.read_quantised(files, number, self.rows[:1]) for number in range(count)]
+
+    def _packed(self, files: TensorFiles, number: int) -> PackedMatrix:
         packed = files.packed(self.stored.replace(EACH_EXPERT, str(number)))
         assert packed
-        return packed.read(rows, self.columns, 0 if EACH_EXPERT in self.stored else number)
+        return packed
 
 
 def find_experts(files: TensorFiles, model: Model, share: Share, name: str, shape: Shape) -> ExpertSlices:
@@ -65,8 +78,8 @@ def find_experts(files: TensorFiles, model: Model, share: Share, name: str, shap
     for stored in candidates:
         if EACH_EXPERT in stored and each_stored_name(stored, 1)[0] in files.names():
             singles = [files.find((single,), (height, width)) for single in each_stored_name(stored, count)]
-            schemes = {packed.scheme if packed else None for packed in map(files.packed, singles)}
-            is_quantised, widens = len(schemes) == 1 and None not in schemes, len(set(map(files.dtype, singles))) > 1
+            forms = {packed.form if packed else None for packed in map(files.packed, singles)}
+            is_quantised, widens = len(forms) == 1 and None not in forms, len(set(map(files.dtype, singles))) > 1
             return ExpertSlices(stored, count, rows, columns, False, is_quantised, widens)
     prefix, module, _ = name.rsplit(".", 2)
     size, hidden_size = (width, height) if module == "experts_down" else (height, width)

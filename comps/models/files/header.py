@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel, NonNegativeInt, TypeAdapter
 
@@ -54,17 +55,20 @@ def read_header(path: Path) -> dict[str, StoredTensor]:
 
 def stored_type(path: Path, name: str) -> str | None:
     """As in BF16. None if the file is absent, broken or without that tensor: loading it will say which."""
-    try:
-        with path.open("rb") as file:
-            length = int.from_bytes(file.read(8), "little")
-            return str(json.loads(file.read(length))[name]["dtype"]) if length <= _LONGEST else None
-    except (OSError, ValueError, LookupError, TypeError, RecursionError):
-        return None
+    entry = _unchecked(path).get(name)
+    return str(entry.get("dtype")) if isinstance(entry, dict) else None
 
 
 def tensor_names(path: Path) -> set[str] | None:
     """None if the file is absent or broken."""
+    return set(_unchecked(path)) or None
+
+
+def _unchecked(path: Path) -> dict[str, Any]:
+    """Checking takes most of the time, and every service reads this."""
     try:
-        return set(read_header(path))
-    except (OSError, VlmeshError):
-        return None
+        with path.open("rb") as file:
+            length = int.from_bytes(file.read(8), "little")
+            return dict(json.loads(file.read(length))) if length <= _LONGEST else {}
+    except (OSError, ValueError, TypeError, RecursionError):
+        return {}

@@ -7,7 +7,7 @@ from pydantic import BaseModel, PositiveInt
 from ...common.errors import VlmeshError
 from ..config import Json, parse
 from .refusals import unsupported
-from .scheme import WHOLE, Rule, Scheme, any_of
+from .scheme import WHOLE, Rule, Scheme
 
 _FORMATS = (None, "dense", "mixed-precision", "naive-quantized", "int-quantized", "float-quantized")
 _PACKED_FORMATS = ("pack-quantized", "nvfp4-pack-quantized")
@@ -79,16 +79,12 @@ def compressed_tensors_rules(values: Json, where: str) -> list[Rule]:
     groups = [(g.targets, g.weights.scheme(where)) for g in (settings.config_groups or {}).values() if g.weights]
     # The library's order: names, then patterns, then classes.
     return [
-        *_by_name(settings.ignore or [], None),
+        Rule.named(settings.ignore or [], None),
         *_by_pattern(settings.ignore or [], None),
-        *(rule for targets, scheme in groups for rule in _by_name(targets, scheme)),
+        *(Rule.named(targets, scheme) for targets, scheme in groups),
         *(rule for targets, scheme in groups for rule in _by_pattern(targets, scheme)),
         *(Rule.of("", scheme) for targets, scheme in groups if "Linear" in targets),
     ]
-
-
-def _by_name(targets: list[str], scheme: Scheme | None) -> list[Rule]:
-    return [Rule.of(any_of(target for target in targets if not target.startswith("re:")) + "$", scheme)]
 
 
 def _by_pattern(targets: list[str], scheme: Scheme | None) -> list[Rule]:

@@ -1,14 +1,15 @@
 """The settings of AWQ, GPTQ, FP8 and ModelOpt, as rules."""
 
 import fnmatch
+import re
+from collections.abc import Iterable
 
 from pydantic import AliasChoices, BaseModel, Field, PositiveInt
 
 from ..config import Json, parse
 from .refusals import unsupported
-from .scheme import WHOLE, Rule, Scheme, any_of
+from .scheme import IN_LAYERS, WHOLE, Rule, Scheme, rules_by_name
 
-_IN_LAYERS = r".*\.\d+\."
 _ROUTERS = r".*\.(gate|router|router\.proj|shared_expert_gate)$"
 
 
@@ -27,7 +28,7 @@ def awq_rules(settings: Json, where: str) -> list[Rule]:
     if awq.bits != 4:
         raise unsupported(f"{awq.bits}-bit AWQ weights")
     scheme = Scheme("awq", 4, block=(1, max(awq.group_size, WHOLE)), symmetric=False)
-    return [Rule.of(".*" + any_of(awq.modules_to_not_convert or ()), None), Rule.of(_IN_LAYERS, scheme)]
+    return [Rule.of(".*" + _any_of(awq.modules_to_not_convert or ()), None), Rule.of(IN_LAYERS, scheme)]
 
 
 class _Gptq(BaseModel):
@@ -58,7 +59,7 @@ class _Gptq(BaseModel):
 
 def gptq_rules(settings: Json, where: str) -> list[Rule]:
     gptq = parse(_Gptq, settings, where)
-    rules = [] if gptq.lm_head else [Rule.of(f"(?!{_IN_LAYERS})", None)]
+    rules = [] if gptq.lm_head else [Rule.of(f"(?!{IN_LAYERS})", None)]
     for pattern, changes in (gptq.dynamic or {}).items():
         if pattern.startswith("-:") or changes is False:
             rules.append(Rule.of(pattern.removeprefix("-:"), None))
@@ -66,8 +67,8 @@ def gptq_rules(settings: Json, where: str) -> list[Rule]:
             changed = parse(_Gptq, settings | (changes if isinstance(changes, dict) else {}), f"{where}: dynamic")
             rules.append(Rule.of(pattern.removeprefix("+:"), changed.scheme()))
     if steps := gptq.modules_in_block_to_quantize:
-        listed = any_of(name for step in steps for name in ([step] if isinstance(step, str) else step))
-        rules.append(Rule.of(f"(?={_IN_LAYERS})(?!.*{listed}$)", None))
+        listed = _any_of(name for step in steps for name in ([step] if isinstance(step, str) else step))
+        rules.append(Rule.of(f"(?={IN_LAYERS})(?!.*{listed}$)", None))
     return [*rules, Rule.of(_ROUTERS, None), Rule.of("", gptq.scheme())]
 
 
@@ -80,28 +81,42 @@ class _Fp8(BaseModel):
 def fp8_rules(settings: Json, where: str) -> list[Rule]:
     """Without blocks, nothing but its tensors says whether a module has one scale or one for each row."""
     fp8 = parse(_Fp8, settings, where)
-    ignored = any_of((fp8.modules_to_not_convert or []) + (fp8.ignored_layers or []))
+    ignored = _any_of((fp8.modules_to_not_convert or []) + (fp8.ignored_layers or []))
     blocks = [fp8.weight_block_size] if fp8.weight_block_size else [(WHOLE, WHOLE), (1, WHOLE)]
     if settings.get("quant_method") == "fbgemm_fp8":
         blocks.reverse()
-    schemes = [Rule.of(_IN_LAYERS, Scheme("fp8", 8, is_float=True, block=block)) for block in blocks]
+    schemes = [Rule.of(IN_LAYERS, Scheme("fp8", 8, is_float=True, block=block)) for block in blocks]
     return [Rule.of(rf"(.*\.)?{ignored}(\.|$)", None), Rule.of(_ROUTERS, None), *schemes]
 
 
-class _ModelOpt(BaseModel):
+class _Algorithm(BaseModel):
     quant_algo: str | None
     group_size: PositiveInt | None = None
+
+    def scheme(self) -> Scheme | None:
+        if self.quant_algo is None:  # only the KV cache was calibrated
+            return None
+        known = {"FP8": (8, (WHOLE, WHOLE)), "FP8_PER_CHANNEL_PER_TOKEN": (8, (1, WHOLE))}
+        known["NVFP4"] = known["W4A16_NVFP4"] = (4, (1, self.group_size or 16))
+        if self.quant_algo not in known:
+            raise unsupported(f"ModelOpt's {self.quant_algo} weights")
+        bits, block = known[self.quant_algo]
+        return Scheme("modelopt", bits, is_float=True, block=block)
+
+
+class _ModelOpt(_Algorithm):
     ignore: list[str] | None = Field(None, validation_alias=AliasChoices("ignore", "exclude_modules"))
+    quantized_layers: dict[str, _Algorithm] = {}
 
 
 def modelopt_rules(settings: Json, where: str) -> list[Rule]:
     modelopt = parse(_ModelOpt, settings.get("quantization", settings), where)
-    if modelopt.quant_algo is None:  # only the KV cache was calibrated
-        return []
-    known = {"FP8": (8, (WHOLE, WHOLE)), "FP8_PER_CHANNEL_PER_TOKEN": (8, (1, WHOLE))}
-    known["NVFP4"] = (4, (1, modelopt.group_size or 16))
-    if modelopt.quant_algo not in known:
-        raise unsupported(f"ModelOpt's {modelopt.quant_algo} weights")
-    bits, block = known[modelopt.quant_algo]
     ignored = [Rule.of(fnmatch.translate(pattern), None) for pattern in modelopt.ignore or ()]
-    return [*ignored, Rule.of(_IN_LAYERS, Scheme("modelopt", bits, is_float=True, block=block))]
+    if modelopt.quant_algo != "MIXED_PRECISION" or not modelopt.quantized_layers:
+        return [*ignored, Rule.of(IN_LAYERS, modelopt.scheme())]
+    return [*ignored, *rules_by_name({name: own.scheme() for name, own in modelopt.quantized_layers.items()})]
+
+
+def _any_of(names: Iterable[str]) -> str:
+    """A pattern for these very strings."""
+    return f"(?:{'|'.join(map(re.escape, names)) or '(?!)'})"

@@ -1,7 +1,8 @@
 """How one module's weights are stored, and which modules are stored in which way."""
 
+import functools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -11,6 +12,8 @@ Layout = Literal["awq", "gptq", "gptq_v2", "compressed-tensors", "fp8", "modelop
 
 WHOLE = 0
 """As the height or width of a block: the matrix's own."""
+
+IN_LAYERS = r".*\.\d+\."
 
 
 @dataclass(frozen=True)
@@ -42,17 +45,30 @@ class Scheme:
 
 
 class Rule(NamedTuple):
-    modules: re.Pattern[str]
-    """It matches their names from the start."""
+    covers: Callable[[str], object]
+    """Whether it is about the module of this name."""
 
     scheme: Scheme | None
 
     @classmethod
     def of(cls, pattern: str, scheme: Scheme | None) -> "Rule":
+        """The pattern matches names from their start."""
         try:
-            return cls(re.compile(pattern), scheme)
+            return cls(re.compile(pattern).match, scheme)
         except re.error as error:
             raise VlmeshError(f"quantization_config: {pattern[:200]!r} is no regular expression: {error}") from None
+
+    @classmethod
+    def named(cls, names: Iterable[str], scheme: Scheme | None) -> "Rule":
+        """They may be as many as a model has matrices. That of a layer's experts stands for each."""
+        known = frozenset(names)
+        return cls(lambda name: name in known or "".join(name.partition(".experts")[:2]) in known, scheme)
+
+
+def rules_by_name(schemes: Mapping[str, Scheme | None]) -> list[Rule]:
+    """One for each scheme."""
+    distinct = dict.fromkeys(schemes.values())
+    return [Rule.named((name for name, own in schemes.items() if own == scheme), scheme) for scheme in distinct]
 
 
 @dataclass(frozen=True)
@@ -66,7 +82,7 @@ class Quantisation:
 
     def declared(self, names: Sequence[str]) -> Scheme | None:
         """Of the module that goes by these names."""
-        return next((rule.scheme for rule in self.rules if any(map(rule.modules.match, names))), None)
+        return next((rule.scheme for rule in self.rules if any(map(rule.covers, names))), None)
 
     def candidates(self, names: Sequence[str]) -> list[Scheme]:
         """For a module whose tensors are quantised, the likeliest first.
@@ -74,14 +90,13 @@ class Quantisation:
         Rules name modules as some version of transformers did in memory, so one that does not match may be meant too.
         Only the tensors' types and shapes may tell: a lost zero point must not make a module symmetric.
         """
-        rules = [rule for rule in self.rules if rule.scheme]
-        rules.sort(key=lambda rule: not any(map(rule.modules.match, names)))
+        rules = sorted(self._quantising, key=lambda rule: not any(map(rule.covers, names)))
         distinct: dict[object, Scheme] = {}
         for scheme in filter(None, (rule.scheme for rule in rules)):
             distinct.setdefault((scheme.bits, scheme.is_float, scheme.block), scheme)
         return list(distinct.values())
 
-
-def any_of(names: Iterable[str]) -> str:
-    """A pattern for these very strings."""
-    return f"(?:{'|'.join(map(re.escape, names)) or '(?!)'})"
+    @functools.cached_property
+    def _quantising(self) -> list[Rule]:
+        rules = [rule for rule in self.rules if rule.scheme]
+        return rules[:1] if len({rule.scheme for rule in rules}) == 1 else rules

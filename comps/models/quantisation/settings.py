@@ -4,6 +4,7 @@ from pathlib import Path
 
 from ...common.errors import VlmeshError
 from ..config import Json, read_json, sections_of
+from .auto_round import auto_round_rules
 from .compressed_tensors import compressed_tensors_rules
 from .methods import awq_rules, fp8_rules, gptq_rules, modelopt_rules
 from .refusals import unsupported
@@ -12,6 +13,7 @@ from .scheme import Quantisation
 _METHODS = {
     "awq": awq_rules,
     "gptq": gptq_rules,
+    "auto-round": auto_round_rules,
     "compressed-tensors": compressed_tensors_rules,
     "fp8": fp8_rules,
     "fbgemm_fp8": fp8_rules,

@@ -2,14 +2,10 @@
 
 from collections.abc import Container
 
-_CODES = (".qweight", ".weight_packed")
-_BESIDE_CODES = (
-    *(".scales", ".qzeros", ".g_idx"),
-    *(".weight_scale", ".weight_scale_inv", ".weight_zero_point", ".weight_g_idx", ".weight_shape"),
-    *(".weight_global_scale", ".weight_scale_2"),
-)
-STACK_SCALES = "_scale_inv"
-"""Stacked experts are no module, so this ends the name of the stack itself."""
+_AFTER_WEIGHT = ("_scale", "_scale_inv", "_zero_point", "_g_idx", "_shape", "_global_scale", "_scale_2")
+"""These lengthen the name of a module's weight, or of a stack of experts."""
+
+_AFTER_MODULE = (".scales", ".qzeros", ".g_idx")
 
 FOR_ACTIVATIONS = (
     *(f".{of}_{what}" for of in ("input", "output", "q", "k", "v") for what in ("scale", "zero_point")),
@@ -20,13 +16,14 @@ FOR_ACTIVATIONS = (
 
 def tensors_of(weight: str, stored: Container[str]) -> list[str]:
     """Those that make up a weight, the codes first. For a weight that is not quantised, that is only itself."""
-    if not weight.endswith(".weight"):
-        return [name for name in (weight, weight + STACK_SCALES) if name in stored]
     module = weight.removesuffix(".weight")
-    codes = [module + end for end in (*_CODES, ".weight") if module + end in stored]
-    return codes + [module + end for end in _BESIDE_CODES if module + end in stored] if codes else []
+    codes = [name for name in (module + ".qweight", weight + "_packed", weight) if name in stored]
+    if not codes:
+        return []
+    others = [weight + end for end in _AFTER_WEIGHT] + [module + end for end in _AFTER_MODULE]
+    return codes + [name for name in others if name in stored]
 
 
 def weight_of(name: str) -> str:
     """What a tensor would be called if it were not packed."""
-    return name.rpartition(".")[0] + ".weight" if name.endswith(_CODES) else name
+    return name.removesuffix("qweight") + "weight" if name.endswith(".qweight") else name.removesuffix("_packed")

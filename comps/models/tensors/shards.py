@@ -2,7 +2,7 @@
 
 import contextlib
 import mmap
-from collections.abc import Iterator, KeysView
+from collections.abc import Iterable, Iterator, KeysView
 from pathlib import Path
 from typing import Any
 
@@ -53,8 +53,8 @@ class Shards:
             raise VlmeshError(f"tensor {name} is missing from {self._checkpoint.name}")
         return self._header(self._shard_of[name])[name]
 
-    def path(self, name: str) -> Path:
-        return self._checkpoint.fetch(self._shard_of[name])
+    def paths(self, names: Iterable[str]) -> list[Path]:
+        return [self._checkpoint.fetch(shard) for shard in {self._shard_of[name] for name in names}]
 
     def read(self, name: str, *index: int | slice) -> Array:
         with self.mapped(name) as tensor:

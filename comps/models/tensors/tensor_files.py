@@ -1,7 +1,7 @@
 """Reads single tensors from a checkpoint's safetensors files. Only the encoder and the stages import this."""
 
 import math
-from collections.abc import Iterable, Iterator, KeysView
+from collections.abc import Collection, Iterable, Iterator, KeysView
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +41,7 @@ class TensorFiles:
         name = next((n for n in candidates if n in self._tensors and self._tensors[n][0] in self._shards), None)
         if name is None:
             raise VlmeshError(f"tensor {candidates[0]} is missing from {self._checkpoint.name}")
-        tensors = tensors_of(name, self._shards)
+        tensors = [part for part in self._tensors[name] if part in self._shards]
         stored = self._shards[tensors[0]]
         if tensors == [name] and stored.dtype in FLOATS:
             if stored.shape != shape:
@@ -74,13 +74,11 @@ class TensorFiles:
             if not is_spare or (weight in self._packed and not self._is_zero(name)):
                 yield name
 
-    def paths(self, names: Iterable[str]) -> list[Path]:
+    def paths(self, names: Collection[str]) -> list[Path]:
         """The files that decide these tensors."""
-        paths: set[Path] = set()
-        for name in names:
-            paths |= {self._shards.path(part) for part in tensors_of(name, self._shards)}
-            if self._quantisation and name in self._packed:
-                paths.add(self._checkpoint.folder / self._quantisation.file)
+        paths = self._shards.paths(part for name in names for part in self._tensors[name] if part in self._shards)
+        if self._quantisation and any(name in self._packed for name in names):
+            paths.append(self._checkpoint.folder / self._quantisation.file)
         return sorted(paths)
 
     def dtype(self, name: str) -> np.dtype[Any]:
@@ -133,7 +131,7 @@ class TensorFiles:
 
     def stored_shape(self, name: str) -> Shape:
         is_module = name in self._packed and name.endswith(".weight")
-        return self._packed[name].shape if is_module else self._shards[name].shape
+        return self._packed[name].shape if is_module else self._shards[self._tensors[name][0]].shape
 
     def _is_zero(self, name: str) -> bool:
         return self._shards[name].dtype in FLOATS and not self._shards.read(name).any()

@@ -92,7 +92,7 @@ def test_the_flag_never_rounds_stored_values_again(awq):
 
 
 def test_vllms_names_of_formats_must_match_the_checkpoint(plain, awq):
-    for name in ("awq", "awq_marlin"):
+    for name in ("awq", "awq_marlin", "moe_wna16"):
         assert not StageSettings(quantization=name, tensor_parallel_size=2).needs_cpu(None)
         assert setup(awq, GPU, quantization=name) == setup(awq, GPU)
     with pytest.raises(

@@ -190,6 +190,9 @@ def _gemma4_names(placement: Placement) -> Callable[[str], tuple[str, ...]]:
 
     def names(name: str) -> tuple[str, ...]:
         stored = _FOR_ALL_LAYERS.get(".".join(name.split(".")[-2:]))
-        return tuple(prefix + stored for prefix in placement.body) if stored else usual(name)
+        if stored:
+            return tuple(prefix + stored for prefix in placement.body)
+        own = usual(name)  # some of ModelOpt's checkpoints have one more module around the experts
+        return *own, *(each.replace(".experts.", ".moe.experts.") for each in own if ".experts." in each)
 
     return names

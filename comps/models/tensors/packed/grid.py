@@ -30,6 +30,9 @@ class Grid:
     interleaved: bool = False
     """Whether they are in AWQ's order."""
 
+    lacks_ones: bool = False
+    """Whether 1 was taken from each value. That is done to whole words, so a 0 has borrowed from its neighbour."""
+
     def check(self, shards: Shards, stack: Shape, implied_by: str) -> None:
         """`stack` has the number of experts, if the tensor holds a table for each."""
         shape, kind = shards[self.name].shape, shards[self.name].dtype
@@ -69,6 +72,8 @@ class Grid:
     def _unpack(self, words: Array) -> Array:
         if not self.bits:
             return words
+        if self.lacks_ones:
+            words = words + np.uint32(0xFFFFFFFF // ((1 << self.bits) - 1))
         octets = words.view(np.uint8)
         if self.axis:
             return octets if self.bits == 8 else _nibbles(octets)

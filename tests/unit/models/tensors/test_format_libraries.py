@@ -1,14 +1,11 @@
 """What each format's own library packs, we read as that library does."""
 
-import numpy as np
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from support import tiny
-from support.format_libraries import AUTO_GPTQ, KINDS, packed_by_library, single_file
+from support.format_libraries import KINDS, packed_by_auto_round, packed_by_library
 from support.quantised import quantised_copy
-from support.stored_weights import assert_same_weights, weights_of
+from support.stored_weights import assert_same_weights, pair, weights_of
 
 pytestmark = pytest.mark.slow
 
@@ -26,14 +23,12 @@ def test_the_weights_are_the_librarys(wide, tmp_path, kind):
     assert len(assert_same_weights(tmp_path / "q", tmp_path / "exact", num_ranks=2)) == 7
 
 
-def test_a_zero_point_of_0_wraps_as_in_auto_gptqs_usual_kernel(tmp_path):
-    plain, module = tiny.llama(tmp_path / "plain", num_hidden_layers=1), "model.layers.0.self_attn.q_proj."
-    tiny.edit_tensors(plain, lambda tensors: tensors[module + "weight"][::3].abs_())
-    folder = quantised_copy(plain, tmp_path / "q", "gptq-rows")
-    old = single_file(AUTO_GPTQ, "auto_gptq/nn_modules/qlinear/qlinear_cuda_old.py")
-    layer = old.QuantLinear(4, -1, 64, 64, False, weight_dtype=torch.float32)
-    tensors = load_file(folder / "model.safetensors")
-    layer.load_state_dict({name: tensors[module + name] for name in layer.state_dict()})
-    ours = weights_of(folder).read_quantised("layers.0.q.weight")
-    assert (ours.zeros == 0).any()
-    np.testing.assert_array_equal(ours.dequantised(), layer(torch.eye(64)).T)
+@pytest.mark.parametrize(("packing", "kind"), [("auto_round:auto_gptq", "gptq-rows"), ("auto_round", "gptq-v2")])
+def test_auto_rounds_weights_are_those_that_it_was_given_also_with_zero_points_of_0(tmp_path, packing, kind):
+    plain = tiny.llama(tmp_path / "plain", num_hidden_layers=1)
+    tiny.edit_tensors(plain, lambda tensors: tensors["model.layers.0.self_attn.q_proj.weight"][::3].abs_())
+    folders = pair(plain, tmp_path, kind, pack=packed_by_auto_round)
+    settings = {"quant_method": "auto-round", "bits": 4, "group_size": 32 if kind == "gptq-v2" else -1, "sym": False}
+    tiny.edit_config(folders[0], quantization_config=settings | {"packing_format": packing})
+    assert len(assert_same_weights(*folders)) == 7
+    assert (weights_of(folders[0]).read_quantised("layers.0.q.weight").zeros == 0).any()

@@ -13,7 +13,7 @@ from support import families, tiny
 from support.hub import MockHub
 from support.internvl import GOLDENS
 from support.quantised import DECODER_MATRICES, FORMATS, quantised_copy
-from support.stored_weights import assert_same_weights, weights_of
+from support.stored_weights import assert_same_weights, pair, take_modules, weights_of
 from vlmesh.models import open_model
 from vlmesh.vision_encoder.towers import load_tower
 
@@ -69,24 +69,6 @@ def test_a_stack_and_its_scales_may_lie_the_other_way_round(mixture, tmp_path):
 
 def settings_of(folder):
     return json.loads((folder / "config.json").read_text())["quantization_config"]
-
-
-def take_modules(folders, others, prefix):
-    """In a checkpoint and its twin, replaces the modules under the prefix by those of another pair."""
-
-    def replace_them(tensors, other):
-        for name in [name for name in tensors if name.startswith(prefix)]:
-            del tensors[name]
-        tensors.update(
-            {name: t for name, t in load_file(other / "model.safetensors").items() if name.startswith(prefix)}
-        )
-
-    for folder, other in zip(folders, others, strict=True):
-        tiny.edit_tensors(folder, lambda tensors, other=other: replace_them(tensors, other))
-
-
-def pair(source, folder, kind, group_size=32, **options):
-    return quantised_copy(source, folder / "q", kind, group_size, exact=folder / "exact", **options), folder / "exact"
 
 
 def test_gptqs_dynamic_settings_hold_for_the_modules_that_they_match(dense, tmp_path):

@@ -64,8 +64,8 @@ class MatrixLoader:
         *stack, _, width = self._weights.shape(name)
         count = stack[0] if stack else 1
         if self._weights.is_quantised(name):
-            experts = range(count) if stack else [None]
-            return _Module(name, [self._read(_Module(name), range(1), expert) for expert in experts])
+            samples = [Block.of(sample) for sample in self._weights.samples(name)]
+            return _Module(name, samples * (count // len(samples)))
         if code := self._rounding_of(name.removesuffix(".weight")):
             return _Module(name, [rounded(torch.zeros(1, width), code)] * count, code)
         return _Module(name)
