@@ -21,7 +21,7 @@ from suite.report import publish
 from vlmesh.common import host
 
 # Most important first, each with the seconds after which it is stopped.
-STEPS = {"tests": 240, "limits": 60, "mesh": 240, "stage": 150, "transformers": 120, "tower": 90}
+STEPS = {"tests": 240, "limits": 60, "mesh": 240, "transformers": 120, "stage": 150, "tower": 90}
 STEPS |= {"int4": 120, "experts": 120}
 _NEED_WEIGHTS = {"mesh", "stage", "transformers", "int4"}
 _WEIGHTS_S, _ALL_S, _TO_STOP_S = 120, 560, 15

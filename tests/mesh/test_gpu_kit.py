@@ -15,6 +15,13 @@ from support.paths import ROOT
 BARE = ["torch==2.11.0", "transformers==5.17.0", "huggingface-hub==1.33.0", "numpy==2.5.2", "typer<0.25"]
 SIDES = ["mesh", "stage", "transformers", "int4", "experts"]
 CASES = ["1 client", "64 clients", "64 clients, top_p only", "prompts"]
+# With no GPU a `cuda` test skips before its fixtures. These make the same checkpoints and oracles, on the CPU.
+TWINS = [
+    "llm_stage/backends/cuda/test_fused_families.py::test_the_largest_step_can_be_profiled",
+    "models/families/test_mllama.py::test_the_tower_equals_transformers_on_every_grid",
+    "vision_encoder/towers/test_family_towers.py::test_torch_computes_in_16_bits_too",
+    "vision_encoder/towers/test_vit_tower.py::test_torch_takes_tiles_in_batches",
+]
 
 
 def bare_python():
@@ -49,6 +56,10 @@ def test_the_kit_runs_every_step_on_a_bare_machine(tmp_path):
     assert results["tests"]["skipped"] > 10
     assert all(results[f"{side} {case}"]["tokens_s"] > 0 for side in SIDES for case in CASES)
     assert results["tower"]["tiles"] == 13
+
+    twins = [python, "scripts/gpu_kit.py", "pytest", "-q", "--basetemp=twins", *(f"tests/unit/{t}" for t in TWINS)]
+    check = subprocess.run(twins, **options)
+    assert check.returncode == 0, check.stdout[-8000:] + check.stderr
 
     publish = [python, "scripts/gpu_kit.py", "python", "benchmarks/gpu.py", "--publish", "out"]
     assert "only results from a GPU" in subprocess.run(publish, **options).stderr

@@ -15,7 +15,7 @@ import grpc
 import psutil
 import pytest
 
-from support import faults, tiny
+from support import families, faults, tiny
 from support.golden_mesh import ENV, TOKEN, check_golden
 from support.internvl import GOLDENS, tiny_40b
 from support.mesh import Process, running, serve, token_ids, vlmesh, wait_for
@@ -172,10 +172,16 @@ def test_the_publishers_tokens_on_a_gpu(golden):
     with serve(golden, f"{FLAGS} --gpu-memory-utilization 0.3", ENV) as api:
         assert all(member["devices"][0].startswith("cuda") for member in api.members("llm-stage"))
         check_golden(api, golden)
+        assert not any(stage["fallbacks"] for stage in api.members("llm-stage"))
 
 
 @pytest.mark.cuda
-def test_the_encoder_on_a_gpu(tiny_vlm, vlm_reference):
-    messages = [user(noise(300, 200), "what", detail="auto")]
-    with serve(tiny_vlm, "--dtype float32 --gpu-memory-utilization 0.3") as api:
-        assert token_ids(api.chat(messages)) == vlm_reference.chat(messages)
+def test_the_encoder_on_a_gpu(tmp_path):
+    """Of a family whose processor needs no torchvision."""
+    folder, messages = families.save(tmp_path, "gemma3"), [user(noise(300, 200), "what", detail="auto")]
+    with serve(folder, "--dtype float32 --gpu-memory-utilization 0.3") as api:
+        answer, expected = api.chat(messages, logprobs=True), families.Oracle(folder).answer(messages)
+        assert token_ids(answer) == expected.token_ids
+        logprobs = [entry["logprob"] for entry in answer["choices"][0]["logprobs"]["content"]]
+        assert logprobs == pytest.approx(expected.logprobs.amax(1).tolist(), abs=1e-4)
+        assert not any(stage["fallbacks"] for stage in api.members("llm-stage"))

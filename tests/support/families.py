@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -24,6 +25,14 @@ TWIN = "transformers-twin"
 _EXPERTS = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 48}
 _QWEN3 = {"head_dim": 32, "rope_parameters": {"rope_theta": 1e3, "mrope_section": [6, 5, 5]}}
 _TOWER = {"hidden_size": 48, "intermediate_size": 76, "num_hidden_layers": 2, "num_attention_heads": 2}
+
+
+class _Parts(NamedTuple):
+    config: dict
+    tokenizer: transformers.PreTrainedTokenizerFast
+    images: object
+    processor: Callable
+    """Makes it, which for videos takes torchvision."""
 
 
 def _tokenizer(image, video, **tokens):
@@ -55,11 +64,12 @@ def _qwen(model_type, text, tower):
     config = {"model_type": model_type, "text_config": text, "vision_config": tower} | _ids(tokenizer, *names)
     pixels = {"patch_size": 4, "size": {"shortest_edge": 4 * 64, "longest_edge": 48 * 64}}
     if model_type == "qwen2_5_vl":
-        kind, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor(**pixels)
+        kind, videos = transformers.Qwen2_5_VLProcessor, transformers.Qwen2VLVideoProcessor
     else:
         pixels |= {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
-        kind, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor(**pixels)
-    return config, kind(transformers.Qwen2VLImageProcessorPil(**pixels), tokenizer, videos)
+        kind, videos = transformers.Qwen3VLProcessor, transformers.Qwen3VLVideoProcessor
+    images = transformers.Qwen2VLImageProcessorPil(**pixels)
+    return _Parts(config, tokenizer, images, lambda: kind(images, tokenizer, videos(**pixels)))
 
 
 def _gemma3():
@@ -74,7 +84,8 @@ def _gemma3():
         **{f"{name}_index": tokenizer.convert_tokens_to_ids(token) for name, token in tokens.items()},
     }
     images = transformers.Gemma3ImageProcessorPil(size={"height": 48, "width": 48})
-    return config, transformers.Gemma3Processor(images, tokenizer, image_seq_length=16)
+    kind = transformers.Gemma3Processor
+    return _Parts(config, tokenizer, images, lambda: kind(images, tokenizer, image_seq_length=16))
 
 
 def _gemma4(text, is_small=False):
@@ -92,8 +103,12 @@ def _gemma4(text, is_small=False):
         **_ids(tokenizer, "image", "boi", "eoi", "video", "audio"),
     }
     images = transformers.Gemma4ImageProcessorPil(patch_size=4, max_soft_tokens=70)
-    sounds, videos = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor(patch_size=4)
-    return config, transformers.Gemma4Processor(sounds, images, tokenizer, videos)
+
+    def processor():
+        sounds, videos = transformers.Gemma4AudioFeatureExtractor(), transformers.Gemma4VideoProcessor(patch_size=4)
+        return transformers.Gemma4Processor(sounds, images, tokenizer, videos)
+
+    return _Parts(config, tokenizer, images, processor)
 
 
 def _internvl(text):
@@ -112,11 +127,9 @@ def _internvl(text):
         "image_mean": [0.485, 0.456, 0.406],
         "image_std": [0.229, 0.224, 0.225],
     }
-    images, videos = (
-        transformers.GotOcr2ImageProcessorPil(max_patches=4, **pixels),
-        transformers.InternVLVideoProcessor(**pixels),
-    )
-    return config, transformers.InternVLProcessor(images, tokenizer, videos, image_seq_length=4)
+    images = transformers.GotOcr2ImageProcessorPil(max_patches=4, **pixels)
+    kind, videos = transformers.InternVLProcessor, transformers.InternVLVideoProcessor
+    return _Parts(config, tokenizer, images, lambda: kind(images, tokenizer, videos(**pixels), image_seq_length=4))
 
 
 def _smolvlm():
@@ -130,8 +143,9 @@ def _smolvlm():
         "pad_token_id": None,
     }
     pixels = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
-    images, videos = transformers.SmolVLMImageProcessorPil(**pixels), transformers.SmolVLMVideoProcessor(**pixels)
-    return config, transformers.SmolVLMProcessor(images, tokenizer, videos, image_seq_len=16)
+    images = transformers.SmolVLMImageProcessorPil(**pixels)
+    kind, videos = transformers.SmolVLMProcessor, transformers.SmolVLMVideoProcessor
+    return _Parts(config, tokenizer, images, lambda: kind(images, tokenizer, videos(**pixels), image_seq_len=16))
 
 
 _POSITIONS = {"num_position_embeddings": 49}
@@ -159,16 +173,19 @@ _BUILDERS = {
 FAMILIES = [*_BUILDERS, "internvl3.5-original", "internvl3.5-moe-original"]
 
 
-def save(folder, name, dtype=torch.float32):
-    """One of `FAMILIES`."""
+def save(folder, name, dtype=torch.float32, has_oracle=True):
+    """One of `FAMILIES`. An `Oracle` needs the whole processor, and so torchvision, which a bare GPU machine lacks."""
     if name.endswith("-original"):
         return _in_publishers_format(save(folder / TWIN, name.removesuffix("-original"), dtype), folder)
-    values, processor = _BUILDERS[name]()
+    values, tokenizer, images, make_processor = _BUILDERS[name]()
     values = copy.deepcopy(values | {"text_config": tiny.DECODER | values["text_config"]})
     model = transformers.AutoModelForImageTextToText.from_config(transformers.AutoConfig.for_model(**values))
     _randomise_tower(random_decoders.randomise(model)).to(dtype).save_pretrained(folder)
-    processor.chat_template = processor.tokenizer.chat_template
-    processor.save_pretrained(folder)
+    if has_oracle:
+        processor = make_processor()
+        processor.chat_template = tokenizer.chat_template
+    for part in [processor] if has_oracle else [tokenizer, images]:
+        part.save_pretrained(folder)
     return folder
 
 

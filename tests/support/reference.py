@@ -7,6 +7,7 @@ import json
 import torch
 import transformers
 from PIL import Image
+from transformers.utils import is_torchvision_available
 
 
 class Reference:
@@ -16,7 +17,7 @@ class Reference:
         self.model = kind.from_pretrained(model, dtype=torch.float32).eval()
         self.tokenizer = transformers.AutoTokenizer.from_pretrained(model)
         self.processor = transformers.AutoProcessor.from_pretrained(model) if self.takes_images else None
-        if self.processor:  # where torchvision is installed, transformers prefers its slightly different resizing
+        if self.processor and is_torchvision_available():  # transformers then prefers its slightly different resizing
             self.processor.image_processor = transformers.AutoImageProcessor.from_pretrained(model, backend="pil")
         self._answers = {}
 

@@ -69,6 +69,9 @@ def llama(folder, seed=0, dtype=torch.float32, max_shard_size="1GB", **overrides
 
 def idefics3(folder, seed=0, tower=None):
     """Tiles of 64 pixels and 64 tokens, at most three to a side: a 3:2 picture takes seven."""
+    # By its short name, transformers 5.17 refuses it without torchvision, which it does not use.
+    from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
     sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
     config = transformers.Idefics3Config(
         text_config=DECODER | {"model_type": "llama"},
@@ -78,7 +81,7 @@ def idefics3(folder, seed=0, tower=None):
         pad_token_id=None,
     )
     randomise(transformers.Idefics3ForConditionalGeneration(config), seed).save_pretrained(folder)
-    images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 192}, max_image_size={"longest_edge": 64})
+    images = Idefics3ImageProcessorPil(size={"longest_edge": 192}, max_image_size={"longest_edge": 64})
     processor = transformers.Idefics3Processor(images, tokenizer(None), image_seq_len=64, chat_template=VISION_TEMPLATE)
     processor.save_pretrained(folder)
     return folder

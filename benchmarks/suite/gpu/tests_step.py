@@ -12,7 +12,10 @@ from .job import Job
 
 _TESTS = Path(__file__).resolve().parents[3] / "tests"
 _MAY_BE_MARKED = re.compile(r"mark\.cuda|support\.gpu")
-_MOST_WORKERS = 6
+_FIRST = ["triton_kernels", "device_sampling", "fused", "parallel", "look_ahead", "torch_backend"]
+"""What the benchmark's model needs, in case the step is stopped. The other files follow."""
+
+_MOST_WORKERS = 12  # they spend most of their time compiling kernels
 
 
 class _Tally:
@@ -29,10 +32,12 @@ class _Tally:
 def run(job: Job) -> None:
     # Other files may import what the machine lacks.
     files = [path for path in sorted(_TESTS.rglob("test_*.py")) if _MAY_BE_MARKED.search(path.read_text())]
-    workers = min(len(os.sched_getaffinity(0)) // 2, _MOST_WORKERS) if job.on_gpu else 0
-    options = (
-        f"-m cuda -q -n {workers} --timeout 150 --tb short --show-capture stderr --durations 5 -p no:cacheprovider"
-    )
+    places = {f"test_{name}": place for place, name in enumerate(_FIRST)}
+    files.sort(key=lambda path: places.get(path.stem, len(places)))
+    workers = min(len(os.sched_getaffinity(0)) * 3 // 4, _MOST_WORKERS) if job.on_gpu else 0
+    os.environ.setdefault("OMP_NUM_THREADS", "2")  # else each worker would take all cores
+    options = f"-m cuda -q -n {workers} --maxschedchunk 2 --timeout 150 -p no:cacheprovider"
+    options += " --tb short --show-capture stderr --durations 5"
     tally = _Tally()
     status = pytest.main([*options.split(), *map(str, files)], [tally])
     job.record("tests", **tally.counts)

@@ -140,9 +140,11 @@ def test_a_large_tile_goes_in_slices_and_leaves_the_tower_as_it_was(saved, monke
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda:0", marks=pytest.mark.cuda)])
 @pytest.mark.parametrize("name", TOWERS)
-def test_torch_computes_in_16_bits_too(saved, monkeypatch, name, device):
-    checkpoint, model, oracle = saved(name, torch.bfloat16)
-    expected = oracle.image_rows(oracle.inputs(CHAT))
+def test_torch_computes_in_16_bits_too(tmp_path, monkeypatch, name, device):
+    """Against the CPU at float32, which other tests compare with transformers."""
+    checkpoint, model = open_model(str(families.save(tmp_path, name, torch.bfloat16, has_oracle=False)))
+    tower = load_tower(checkpoint, model.vision, "float32", 1, "cpu")
+    expected = np.concatenate(tower.encode(cut(tower, model.vision)))
     for dtype, bound in (torch.float32, 1e-4), (torch.float16, 2e-2):
         monkeypatch.setattr(torch_vit, "configure_torch", lambda *_, dtype=dtype: (torch.device(device), dtype))
         tower = load_tower(checkpoint, model.vision, "float32", 1, device)

@@ -23,8 +23,9 @@ FAMILIES = [*IN_CI, *(pytest.param(name, marks=[pytest.mark.sweep] * (DEVICE == 
 
 @pytest.fixture(scope="module", params=FAMILIES)
 def folder(request, tmp_path_factory):
-    save = families.save if request.param in families.FAMILIES else random_decoders.save
-    return save(tmp_path_factory.mktemp("family"), request.param)
+    if request.param in families.FAMILIES:
+        return families.save(tmp_path_factory.mktemp("family"), request.param, has_oracle=False)
+    return random_decoders.save(tmp_path_factory.mktemp("family"), request.param)
 
 
 def runner_of(folder, device, dtype="float32"):
