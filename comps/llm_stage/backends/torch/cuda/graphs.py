@@ -4,6 +4,7 @@ A graph has fixed shapes, so a step's tables are padded to the next of a few siz
 they are only numbers in the tables. All graphs read the same three tensors: tables, hidden states and side rows.
 """
 
+import contextlib
 import gc
 from collections.abc import Callable
 
@@ -56,13 +57,25 @@ class CudaRecorder:
                 graph.capture_begin(self._pool, capture_error_mode="thread_local")
                 try:
                     work()
-                finally:
-                    graph.capture_end()
+                except BaseException:
+                    with contextlib.suppress(RuntimeError):  # which would hide the cause
+                        self._end(graph)
+                    raise
+                self._end(graph)
         finally:
             if collects:
                 gc.enable()
             main.wait_stream(self._stream)
         return graph.replay
+
+    def _end(self, graph: torch.cuda.CUDAGraph) -> None:
+        """After a void capture torch 2.11 takes it to be still going on, and so never frees a KV pool again."""
+        try:
+            graph.capture_end()
+        except RuntimeError:
+            with contextlib.suppress(RuntimeError):  # a later torch has done it
+                torch._C._cuda_endAllocateToPool(self._stream.device_index, self._pool)
+            raise
 
 
 class Graphs:

@@ -14,7 +14,7 @@ from support.stages import Stages, largest_error
 from vlmesh.llm_stage import precision
 from vlmesh.llm_stage.backends.torch import ops as torch_ops
 from vlmesh.llm_stage.backends.torch.cuda import logits, ops
-from vlmesh.llm_stage.backends.torch.cuda.graphs import reason_for_eager
+from vlmesh.llm_stage.backends.torch.cuda.graphs import CudaRecorder, reason_for_eager
 from vlmesh.llm_stage.sampling.sampler import Sampler
 from vlmesh.v1.stage_pb2 import Step
 
@@ -73,6 +73,18 @@ def test_a_graph_that_fails_or_is_wrong_gives_way_to_eager_steps(one_layer, capl
     (fallback,) = decoder.fallbacks
     assert "CUDA graphs" in fallback and said in fallback and fallback in caplog.text
     assert error(stages, one_layer[1], 2, SEQUENCES[2:]) < 1e-4
+
+
+@pytest.mark.cuda
+def test_a_refused_capture_names_its_cause_and_memory_can_still_be_freed():
+    device = torch.device("cuda:0")
+    torch.cuda.empty_cache()
+    with torch.inference_mode(), pytest.raises(RuntimeError, match="not permitted"):
+        CudaRecorder(device)(lambda: torch.cuda.current_stream().synchronize(), lambda: None)
+    reserved = torch.cuda.memory_reserved()
+    torch.empty(1 << 28, device=device)
+    torch.cuda.empty_cache()
+    assert torch.cuda.memory_reserved() <= reserved
 
 
 def test_a_wrong_kernel_gives_way_to_torch(one_layer, monkeypatch):
