@@ -12,7 +12,7 @@ from ..v1.sequence_pb2 import Sampling
 from .batches import trial_chunk
 from .runner import Runner
 from .sampling.logits import Pick, Score
-from .sampling.rules import Changes, Edits
+from .sampling.rules import Edits
 
 
 def measure_peak(runner: Runner, workload: Workload) -> int | None:
@@ -33,8 +33,8 @@ def measure_peak(runner: Runner, workload: Workload) -> int | None:
     if not runner.config.has_head:
         runner.forward(step, hidden)
         return runner.backend.peak_bytes()
-    logits, changes = runner.logits(step, hidden), Changes(np.zeros(1, np.int64), np.ones(1, np.float32))
-    rows, edits = range(num_sampled)[::-1], Edits(changes, changes, changes, None)  # out of order, they are copied
+    logits, edits = runner.logits(step, hidden), Edits.for_trial(spec.vocab_size)
+    rows = range(num_sampled)[::-1]  # out of order, they are copied
     with contextlib.suppress(FloatingPointError):  # the rows are not those of any text
         logits.pick([Pick(row, Sampling(top_k=1), 0, edits) for row in rows])
         logits.logprobs([Score(row, 0, 1) for row in rows])

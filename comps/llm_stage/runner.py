@@ -33,7 +33,7 @@ class Runner:
         self.pools = Pools()
         self.contents = LabelledPools(self.backend, config, self.pools)
         needs_more = spec.cross_layers or spec.is_recurrent  # a wrong forecast would spoil a state
-        looks_ahead = len(config.layers) == spec.num_layers and self.backend.works_in_background and not needs_more
+        looks_ahead = len(config.layers) == spec.num_layers and self.backend.is_on_one_gpu and not needs_more
         self.num_spare_blocks = _SPARE_BLOCKS if looks_ahead else 0
         """They follow each pool, and the scheduler does not know of them. Only a stage that looks ahead has any."""
 
@@ -100,7 +100,7 @@ class Runner:
         ends = list(itertools.accumulate((image.num_rows for image in images), initial=num_rows))
         if hidden.shape != (expected := (ends[-1], self.row_size)):
             raise BadInputError(f"hidden states have shape {hidden.shape}, where {expected} was due")
-        if not self.backend.takes_narrow_rows:
+        if not self.backend.is_on_one_gpu:
             hidden = hidden.astype(np.float32, copy=False)
         batch = self._make_batch(step, self.pools)
         if (side := self._inputs.side_rows(step, hidden)) is not None:

@@ -131,11 +131,8 @@ class Backend(Protocol):
     fallbacks: Sequence[str] = ()
     """Why it does without a fused kernel or a CUDA graph, a line for each. Complete once `allocate` has returned."""
 
-    takes_narrow_rows: bool = False
-    """Whether hidden states may also come and go in 16 bits."""
-
-    works_in_background: bool = False
-    """Whether `logits` returns before they are computed. If so it has `copy_blocks`."""
+    is_on_one_gpu: bool = False
+    """If so, hidden states may come and go in 16 bits, `logits` does not wait for them, and it has `copy_blocks`."""
 
     def allocate(self, pools: Pools) -> None:
         """Makes the pools. Call it before `forward`."""

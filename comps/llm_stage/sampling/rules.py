@@ -33,6 +33,12 @@ class Edits(NamedTuple):
     allowed: Array | None
     """A bool for each token."""
 
+    @classmethod
+    def for_trial(cls, vocab_size: int) -> "Edits":
+        """One of each kind. Together they leave the logits as they are, but for rounding."""
+        one = Changes(np.zeros(1, np.int64), np.ones(1, np.float32))
+        return cls(one, one, one, np.ones(vocab_size, bool))
+
     def apply(self, logits: Array) -> Array:
         logits = logits.copy()
         logits[self.added.token_ids] += self.added.amounts

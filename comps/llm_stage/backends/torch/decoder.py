@@ -75,8 +75,7 @@ class Decoder(Backend):
         self._memory.low_ranks = load_low_ranks(adapters, weights, linears, self.device, self._memory.dtype)
         self.weight_bytes += sum(terms.values.nbytes for terms in self._memory.low_ranks.values())
         self.unit_bytes = Pools(*(size * num_ranks for size in self._pools.unit_bytes))
-        self.takes_narrow_rows = self.device.type == "cuda" and num_ranks == 1
-        self.works_in_background = self.takes_narrow_rows
+        self.is_on_one_gpu = self.device.type == "cuda" and num_ranks == 1
 
     @torch.inference_mode()
     def allocate(self, pools: Pools, to_profile: bool = False) -> None:
@@ -130,7 +129,7 @@ class Decoder(Backend):
             gc.collect()
 
     def forward(self, batch: Batch, hidden: Array) -> Array:
-        return download(self._compute(batch, hidden), widen=self._config.has_head or not self.takes_narrow_rows)
+        return download(self._compute(batch, hidden), widen=self._config.has_head or not self.is_on_one_gpu)
 
     def logits(self, batch: Batch, hidden: Array) -> Logits:
         """Only whoever reads them waits for the GPU. So a step with a part of a prompt may end before its writes do."""

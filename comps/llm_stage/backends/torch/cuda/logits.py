@@ -104,9 +104,8 @@ def _edited(logits: Tensor, edits: dict[int, Edits]) -> Tensor:
 def check_sampling(dtype: torch.dtype, vocab_size: int, device: torch.device) -> None:
     """Compiles all that sampling needs, and raises if it picks other tokens than the host."""
     rows = torch.from_numpy(np.random.default_rng(0).normal(0, 3, (2, vocab_size))).to(dtype)
-    nothing = Changes(np.zeros(1, np.int64), np.ones(1, np.float32))
     ours, hosts = DeviceLogits(rows.to(device)), HostLogits(rows.float().numpy())
-    for edits in (None, Edits(nothing, nothing, nothing, np.ones(vocab_size, bool))):
+    for edits in (None, Edits.for_trial(vocab_size)):
         picks = [Pick(1, Sampling(temperature=0.7, top_k=20, top_p=0.8, seed=1), 5, edits), Pick(0, Sampling(), 5)]
         if ours.pick(picks) != hosts.pick(picks):
             raise ArithmeticError("it picks other tokens than the host")
