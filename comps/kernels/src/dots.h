@@ -10,7 +10,6 @@
 // A block's first tile reads it from memory. It has fewer rows, since it may also need registers to turn weights.
 #define FIRST_ROWS (REGISTERS > 16 ? 8 : 4)
 #define TILE_ROWS (REGISTERS > 16 ? 10 : 6)
-#define AHEAD 256  // bytes by which a low tile fetches each plane before it reads there
 #define WORDS_PER_TURN 4
 #define ROLLED _Pragma("GCC unroll 1")  // unrolled, these loops would take four times as long to compile
 
@@ -54,6 +53,10 @@ INLINE int tallest_tile(Arithmetic arithmetic, Source source) {
     if (arithmetic == SHORT_BYTES) return TILE_ROWS - 1;  // `add_halves` takes a register
     return turns_weights(source) ? FIRST_ROWS : TILE_ROWS;
 }
+
+// A low tile fetches each plane so far before it reads there. Nibbles have half the planes, so with AVX-512 they go
+// twice as far, to keep as many bytes under way.
+INLINE int bytes_ahead(Arithmetic arithmetic) { return is_nibbles(arithmetic) && LANES == 16 ? 512 : 256; }
 
 INLINE Ints word_at(const void *words, int index) {
     int32_t word;
@@ -99,7 +102,8 @@ INLINE void add_strips(Ints sums[][2], const uint8_t *strip, size_t stride, cons
         int is_new = !has_scales(arithmetic) || i % 2 == 0;
         if (i && is_new) strip += stride;
         if (is_new && height <= FIRST_ROWS && source != TURNED)
-            UNROLLED for (int line = 0; line < STRIP_BYTES; line += CACHE_LINE) prefetch_near(strip + AHEAD + line);
+            UNROLLED for (int line = 0; line < STRIP_BYTES; line += CACHE_LINE)
+                prefetch_near(strip + bytes_ahead(arithmetic) + line);
         Ints weights[2];
         UNROLLED for (int half = 0; half < 2; half++) {
             if (source == TURNED) weights[half] = turned[2 * i + half];
