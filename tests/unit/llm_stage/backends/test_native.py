@@ -64,6 +64,9 @@ class RandomWeights:
     def shape(self, name):
         return self._tensors[name].shape
 
+    def is_quantised(self, name):
+        return False
+
     def read(self, *names):
         return np.concatenate([self._tensors[name] for name in names])
 
