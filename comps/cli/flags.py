@@ -35,6 +35,11 @@ def variable(name: str) -> str:
     return f"VLMESH_{name.rstrip('_').upper()}"
 
 
+def as_variables(values: Mapping[str, object]) -> dict[str, str]:
+    """Settings by their fields' names, for a child's environment."""
+    return {variable(k): json.dumps(v) if isinstance(v, list) else str(v) for k, v in values.items()}
+
+
 def _is_repeated(kind: type[Settings], name: str) -> bool:
     annotation = kind.model_fields[name].annotation
     return name == _ADAPTERS or list in map(typing.get_origin, (annotation, *typing.get_args(annotation)))

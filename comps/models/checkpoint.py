@@ -2,19 +2,23 @@
 
 import functools
 import hashlib
+import logging
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..common.errors import VlmeshError
 from .adapters import Adapter, holds_adapter
-from .adapters.base import find_base
+from .adapters.base import find_base, names_another_base
 from .config import Json, read_json
-from .files.checksums import TEMPLATE_FILES, portable_bytes, tokenizer_checksums
+from .files.checksums import TEMPLATE_FILES, tokenizer_checksums
+from .files.fingerprint import fingerprint, fingerprint_of
 from .files.header import stored_type
 from .files.ir_graph import GRAPH_FILE, WEIGHTS_FILE, IrTensor, read_ir
 from .files.location import Location
 from .quantisation.refusals import unsupported
+
+log = logging.getLogger(__name__)
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -26,8 +30,14 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", GRAPH_FILE
 _SAFETENSORS = (".safetensors", ".safetensors.index.json")
 _VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _BESIDE_VOCABULARY = ("merges.txt", "added_tokens.json", "special_tokens_map.json")
-_FINGERPRINT_SAMPLES = 256
-_FINGERPRINT_SAMPLE_BYTES = 4096
+_UNCHECKED_WEIGHTS = (
+    "%s: its base %s cannot be opened, so the adapter is applied to the weights beside it. "
+    "If those have it merged already, serve a copy without the adapter's files"
+)
+_UNUSED_WEIGHTS = (
+    "%s: the adapter is applied to its base %s, since the weights beside it may have it merged already. "
+    "To apply it to those, remove base_model_name_or_path from adapter_config.json"
+)
 
 
 @dataclass(frozen=True)
@@ -55,9 +65,35 @@ class Checkpoint:
         if not holds_adapter(location):
             return own
         adapter = Adapter.read(model, location)
-        has_weights = (own.folder / "config.json").exists() and (own.has(own.weights_file) or own.is_ir)
-        bare = own if has_weights else cls._at(find_base(adapter, base_revision, _find))
-        return bare.with_adapter(adapter)
+        return own._base_of(adapter, base_revision).with_adapter(adapter)
+
+    def _base_of(self, adapter: Adapter, revision: str | None) -> "Checkpoint":
+        """Of the adapter in this folder. Weights beside one often have it merged, so the base that it names wins."""
+        if not self._has_weights:
+            return self._at(find_base(adapter, revision, _find))
+        if revision == self.revision or not names_another_base(adapter):
+            return self
+        try:
+            named = self._at(find_base(adapter, revision, _find))
+        except VlmeshError:
+            if revision:
+                raise
+            named = None
+        if named is None or not named._has_weights:
+            log.warning(_UNCHECKED_WEIGHTS, self.name, adapter.config.base_model_name_or_path)
+            return self
+        if not (self.on_hub or named.on_hub) and self._weights_fingerprint == named._weights_fingerprint:
+            return self  # as on a host that has only this folder
+        log.warning(_UNUSED_WEIGHTS, self.name, named.name)
+        return named
+
+    @property
+    def _has_weights(self) -> bool:
+        return (self.folder / "config.json").exists() and (self.has(self.weights_file) or self.is_ir)
+
+    @property
+    def _weights_fingerprint(self) -> str:
+        return fingerprint_of(self.folder / shard for shard in self.shards())
 
     def with_adapter(self, adapter: Adapter) -> "Checkpoint":
         revision = f"{_adapter_revision(adapter)}+{self.revision}"
@@ -65,7 +101,7 @@ class Checkpoint:
 
     @classmethod
     def _at(cls, location: Location) -> "Checkpoint":
-        revision = location.commit or _fingerprint(location.folder)
+        revision = location.commit or fingerprint(location.folder)
         return cls(location.name, revision, location.folder, on_hub=location.commit is not None)
 
     @property
@@ -80,7 +116,7 @@ class Checkpoint:
 
     def check_revision(self, revision: str | None = None) -> None:
         """Raises unless the files are still those of the revision, by default the one that they were opened at."""
-        wanted, found = revision or self.revision, self.base.commit or _fingerprint(self.folder)
+        wanted, found = revision or self.revision, self.base.commit or fingerprint(self.folder)
         if self.adapter:
             found = f"{_adapter_revision(self.adapter)}+{found}"
         if found != wanted:
@@ -213,27 +249,5 @@ def _adapter_revision(adapter: Adapter) -> str:
     if adapter.location.commit:
         return adapter.location.commit
     folder = adapter.location.folder
-    parts = adapter.digest, _fingerprint(folder), tokenizer_checksums(folder, *TEMPLATE_FILES)
+    parts = adapter.digest, fingerprint(folder), tokenizer_checksums(folder, *TEMPLATE_FILES)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:40]
-
-
-def _fingerprint(folder: Path) -> str:
-    """Stands in for a commit: equal for copies of a folder, and different after training changed its weights.
-
-    Weight files are sampled at even distances, since reading them whole would take minutes in every service.
-    Components of other makers compute it too, so its value for a given folder must never change.
-    """
-    digest = hashlib.sha256()
-    try:
-        for path in sorted(folder.glob("*config.json")):
-            digest.update(path.name.encode() + portable_bytes(path))
-        for path in sorted(folder.glob("*.safetensors")) + sorted(folder.glob(WEIGHTS_FILE)):
-            size = path.stat().st_size
-            digest.update(f"{path.name}:{size}".encode())
-            with path.open("rb") as file:
-                for offset in range(0, size, max(size // _FINGERPRINT_SAMPLES, _FINGERPRINT_SAMPLE_BYTES)):
-                    file.seek(offset)
-                    digest.update(file.read(_FINGERPRINT_SAMPLE_BYTES))
-    except OSError as error:
-        raise VlmeshError(f"cannot read {error.filename}: {error.strerror}") from None
-    return digest.hexdigest()[:40]

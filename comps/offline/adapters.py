@@ -5,6 +5,8 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
 
 from ..cli.local.private import PrivateMesh
 from ..common.errors import VlmeshError
@@ -25,9 +27,18 @@ class LoRARequest:
             raise ValueError("lora_name is empty")
 
 
-def _located(path: str | os.PathLike[str]) -> str:
-    """What is no folder may be a hub name."""
-    return os.path.abspath(path) if os.path.exists(path := os.path.expanduser(path)) else path
+class _Source(NamedTuple):
+    path: str
+    files: frozenset[tuple[str, int, int]] = frozenset()
+    """Their names, sizes and dates, since training may save to the same folder again."""
+
+    @classmethod
+    def at(cls, path: str | os.PathLike[str]) -> "_Source":
+        """What is no folder may be a hub name."""
+        if not os.path.exists(path := os.path.expanduser(path)):
+            return cls(path)
+        found = {file.name: file.stat() for file in Path(path).glob("adapter_*") if file.exists()}
+        return cls(os.path.abspath(path), frozenset((name, s.st_size, s.st_mtime_ns) for name, s in found.items()))
 
 
 class MeshKeeper:
@@ -35,7 +46,7 @@ class MeshKeeper:
 
     def __init__(self, mesh: PrivateMesh) -> None:
         self._mesh = mesh
-        self._paths = {name: _located(path) for name, path in mesh.settings.lora_modules.items()}
+        self._sources = {name: _Source.at(path) for name, path in mesh.settings.lora_modules.items()}
         self._is_closed = False
         self._num_users = 0
         self._changed = threading.Condition()
@@ -47,15 +58,15 @@ class MeshKeeper:
     @contextlib.contextmanager
     def lend(self, requests: Iterable[LoRARequest | None] = ()) -> Iterator[PrivateMesh]:
         """With these adapters, and all that it had before."""
-        wanted: dict[str, str] = {}
-        for request in filter(None, set(requests)):
-            if request.lora_path and wanted.setdefault(request.lora_name, path := _located(request.lora_path)) != path:
+        wanted: dict[str, _Source] = {}
+        for request in (request for request in set(requests) if request and request.lora_path):
+            if wanted.setdefault(request.lora_name, source := _Source.at(request.lora_path)).path != source.path:
                 raise ValueError(f"two adapters are named {request.lora_name}")
         with self._changed:
             self._changed.wait_for(lambda: self._serves(wanted) or not self._num_users)
             if not (self._is_closed or self._serves(wanted)):
-                self._mesh.restart(self._paths | wanted)
-                self._paths |= wanted  # after a failure, the next call starts it as it was
+                self._mesh.restart({name: source.path for name, source in (self._sources | wanted).items()})
+                self._sources |= wanted  # after a failure, the next call starts it as it was
             if self._is_closed:
                 self._mesh.close()  # which another thread may have asked for during the start
                 raise VlmeshError("this LLM has been closed")
@@ -67,5 +78,5 @@ class MeshKeeper:
                 self._num_users -= 1
                 self._changed.notify_all()
 
-    def _serves(self, wanted: dict[str, str]) -> bool:
-        return not self._mesh.is_closed and wanted.items() <= self._paths.items()
+    def _serves(self, wanted: dict[str, _Source]) -> bool:
+        return not self._mesh.is_closed and wanted.items() <= self._sources.items()

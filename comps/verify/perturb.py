@@ -47,12 +47,12 @@ def perturb(checkpoint: Checkpoint, folder: Path) -> tuple[Checkpoint, int]:
         if not count:
             return checkpoint, 0
         for path in checkpoint.folder.iterdir():
-            if not (folder / path.name).exists():
+            if not ((folder / path.name).exists() or path.name.startswith("adapter_")):
                 (folder / path.name).symlink_to(path.resolve())
     except (OSError, SafetensorError) as error:
         raise VlmeshError(f"cannot write varied weights to {folder}: {one_line(error)}") from None
     varied = Checkpoint.open(str(folder))
-    if checkpoint.adapter and not varied.adapter:
+    if checkpoint.adapter:
         varied = varied.with_adapter(checkpoint.adapter)
     return replace(varied, name=checkpoint.name), count
 

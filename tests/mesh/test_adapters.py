@@ -1,5 +1,6 @@
 """Adapters that peft trained, served beside their base, against peft's merged models."""
 
+import json
 import os
 import signal
 import uuid
@@ -11,10 +12,10 @@ import pytest
 import torch
 from huggingface_hub import snapshot_download
 
-from support.adapters import random_adapter, trained_adapter
+from support.adapters import merged_copy, random_adapter, trained_adapter
 from support.conformance import TOKEN, check, check_component, ours, places
 from support.faults import FLAGS
-from support.mesh import SMOLLM, OpenRequest, frozen, serve, together, token_ids, vlmesh
+from support.mesh import GREEDY, SMOLLM, OpenRequest, frozen, serve, together, token_ids, vlmesh
 from support.mirrors import Mirrors
 from support.quantised import quantised_copy
 from support.reference import Reference
@@ -77,7 +78,7 @@ class Served(Mirrors):
         super().__init__(api)
         self.folder, self.references, self.stream_length = folder, references, stream_length
 
-    def streams_through(self, kill):
+    def streams_through(self, kill, number=signal.SIGKILL):
         """For each model, its events. `kill` gets the stages' pids once all streams have begun and are mirrored."""
         pids, scheduler = self.settle(), self.api.members("scheduler")[0]["pid"]
         options = {"max_tokens": self.stream_length, "cache_salt": uuid.uuid4().hex}
@@ -86,7 +87,7 @@ class Served(Mirrors):
         with frozen(scheduler):
             self.wait_for_copies()
             for pid in kill(pids):
-                os.kill(pid, signal.SIGKILL)
+                os.kill(pid, number)
         return {name: [*events[name], *stream] for name, stream in streams.items()}
 
     def check_answer(self, name, events):
@@ -167,6 +168,13 @@ class TestAtFloat32:
         assert load["recovered_sequences"] == 3 and load["recovery_reused_tokens"] >= 3 * 32
 
     @pytest.mark.sweep
+    def test_nor_does_a_hand_over_as_in_a_swap_or_a_new_scheduler(self, mesh):
+        (scheduler,) = mesh.api.members("scheduler")
+        for kill, number in (lambda pids: pids[:1], signal.SIGTERM), (lambda _: [scheduler["pid"]], signal.SIGKILL):
+            for name, events in mesh.streams_through(kill, number).items():
+                mesh.check_answer(name, events)
+
+    @pytest.mark.sweep
     def test_a_stream_does_not_go_on_once_its_adapter_has_other_files(self, mesh, base):
         before = mesh.api.chat(CHAT, model="a")
 
@@ -198,6 +206,20 @@ def test_on_a_quantised_base_with_default_flags_from_python(base, tmp_path):
         entries = [place[token].logprob for place, token in zip(output.prompt_logprobs[1:], tokens[1:], strict=True)]
         errors = {other: prompt_error(reference, tokens, entries).mean() for other, reference in references.items()}
         assert [other for other, error in errors.items() if error < 0.08] == [name]
+
+
+@pytest.mark.sweep
+def test_a_batch_on_a_mesh_of_its_own(tiny_text, tmp_path):
+    adapter = random_adapter(tmp_path / "a", tiny_text, strength=1)
+    answer = Reference(merged_copy(tmp_path / "merged", tiny_text, adapter)).chat(CHAT)
+    assert answer != Reference(tiny_text).chat(CHAT)
+    line = {"custom_id": "1", "method": "POST", "url": "/v1/chat/completions", "body": GREEDY | {"messages": CHAT}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    flags, output = f"-pp 1 --dtype float32 --lora-modules a={adapter}", tmp_path / "out.jsonl"
+    command = ["batch", tmp_path / "in.jsonl", "--serve", tiny_text, "--serve-flags", flags, "--output-file", output]
+    result = vlmesh(*command, "--model", "a")
+    assert result.returncode == 0, result.stderr
+    assert token_ids(json.loads(output.read_text())["response"]["body"]) == answer
 
 
 @pytest.mark.sweep

@@ -17,11 +17,13 @@ from ...common.telemetry.logs import configure_logging
 from ...gateway.http.https import certified_host, server_context
 from ...llm_stage.capacity import check_tensor_parallel_size
 from ...models import open_model
+from ...models.adapters import Adapter
 from ...models.adapters.served import open_adapters
 from ...models.checkpoint import Checkpoint
 from ...models.family import Model
 from ...models.files import hub
 from ...models.tokenization.tokenizer_files import check_tokenizer_files
+from ...tokenizer.template import find_templates
 from ..client import Json
 from ..flags import flag
 from ..local import nodes
@@ -60,9 +62,8 @@ def run(settings: ServeSettings) -> None:
     checkpoint, model = open_model(settings.model, settings.revision)
     if not settings.skip_tokenizer_init:
         check_tokenizer_files(checkpoint, model)
-    _, model = open_adapters(settings.lora_modules, checkpoint, model)
-    if settings.enable_lora and not settings.lora_modules:
-        log.warning("--enable-lora: adapters cannot be added at run time, and --lora-modules names none")
+    adapters, model = open_adapters(settings.lora_modules, checkpoint, model)
+    _warn_of_adapters(settings, adapters, checkpoint, model)
     machine = Machine.detect(settings)
     stages, encoder = _placements(settings, model, machine)
     spares = place_spares(settings, settings.spare_stages, machine, stages, encoder)
@@ -91,6 +92,24 @@ def run(settings: ServeSettings) -> None:
         print_mesh(mesh)
         print(_invitation(shown_url, mesh, _key_for_shell(settings, key), certfile), flush=True)
         supervisor.watch(2 * settings.failure_timeout)
+
+
+def _warn_of_adapters(
+    settings: ServeSettings, adapters: dict[str, Adapter], checkpoint: Checkpoint, model: Model
+) -> None:
+    if settings.enable_lora and not settings.lora_modules:
+        log.warning("--enable-lora: adapters cannot be added at run time, and --lora-modules names none")
+    if settings.chat_template or settings.skip_tokenizer_init:
+        return
+    for name in settings.lora_modules:
+        both = checkpoint, checkpoint.bare.with_adapter(adapters[name])
+        served, own = (find_templates(each, None, model.vision is not None) for each in both)
+        if own != served:
+            log.warning(
+                "the adapter %s has another chat template than the model, whose template all requests get. "
+                "To use its own, serve its folder as the model, or give --chat-template",
+                name,
+            )
 
 
 def _urls(settings: ServeSettings, port: int) -> tuple[str, str]:

@@ -15,7 +15,7 @@ from ...models.adapters.served import open_adapters
 from ...models.family import Model
 from ...vision_encoder.layouts import with_kwargs
 from ...vision_encoder.settings import EncoderSettings
-from ..flags import variable
+from ..flags import as_variables
 from ..local.placement import Machine, place
 from ..local.supervisor import Supervisor, until_interrupted
 from ..settings import JoinSettings, PairSettings
@@ -48,6 +48,6 @@ def run(settings: PairSettings) -> None:
             raise VlmeshError(f"{settings.model} is a text model, so it needs no encoder; run llm-stage")
         with Supervisor() as supervisor:
             for role, values in zip(("llm-stage", "vision-encoder"), share(settings, model), strict=True):
-                environment = {**os.environ, **{variable(name): str(value) for name, value in values.items()}}
+                environment = {**os.environ, **as_variables(values)}
                 supervisor.start(role, [sys.executable, "-P", "-m", "vlmesh", role], environment)
             supervisor.watch(2 * FAILURE_TIMEOUT_S, give_up_on_errors=True)

@@ -1,7 +1,6 @@
 """Starts the processes of a mesh on this machine."""
 
 import asyncio
-import json
 import logging
 import os
 import shutil
@@ -17,7 +16,7 @@ from ...common.errors import VlmeshError
 from ...models.checkpoint import Checkpoint
 from ...scheduler.redis_client import StoreUnavailableError
 from ...scheduler.store import RedisStore
-from ..flags import variable
+from ..flags import as_variables
 from ..services import SERVICES
 from ..settings import ServeSettings
 from .placement import EncoderPlacement, StagePlacement
@@ -72,8 +71,7 @@ class Launcher:
 
     def start(self, role: str, name: str = "", /, **own: object) -> None:
         fields = SERVICES[role][0].model_fields
-        given = {k: v for k, v in (self._shared | own).items() if k in fields and v is not None}
-        values = {variable(k): json.dumps(v) if isinstance(v, list) else str(v) for k, v in given.items()}
+        values = as_variables({k: v for k, v in (self._shared | own).items() if k in fields and v is not None})
         # -P keeps files in the current folder from shadowing modules.
         self._supervisor.start(name or role, [sys.executable, "-P", "-m", "vlmesh", role], self._environment | values)
 

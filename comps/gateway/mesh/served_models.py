@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ...v1.membership_pb2 import Adapter
+from ...v1.membership_pb2 import ROLE_LLM_STAGE, Adapter
 from ..errors import ApiError
 from .upstream import Upstream
 
@@ -30,6 +30,16 @@ class ServedModels:
         usable = [adapter.name for adapter in self._upstream.mesh.adapters if not adapter.unavailable]
         return list(dict.fromkeys([*self.own_names, *usable]))
 
+    @property
+    def _are_known(self) -> bool:
+        """Only stages tell of adapters."""
+        upstream = self._upstream
+        return upstream.was_ready or any(member.role == ROLE_LLM_STAGE for member in upstream.mesh.members)
+
+    @property
+    def may_have_adapters(self) -> bool:
+        return bool(self._upstream.mesh.adapters) or not self._are_known
+
     def choose(self, asked: str | None) -> Served:
         own = self.own_names
         adapter = next((adapter for adapter in self._upstream.mesh.adapters if adapter.name == asked), None)
@@ -39,7 +49,7 @@ class ServedModels:
             return Served(adapter.name, adapter)
         if not asked or asked in own:
             return Served(own[0])
-        if not self._upstream.was_ready:  # the stages, which tell of their adapters, may have yet to join
+        if not self._are_known:
             self._upstream.check_serving()
         message = f"the model {asked[:200]!r} does not exist; this server has {', '.join(map(repr, self.names))}"
         raise ApiError(404, message, "model", "model_not_found")

@@ -49,7 +49,7 @@ class Adapter:
     def open(cls, name: str, path: str, checkpoint: Base, model: Model) -> "Adapter":
         """One that requests choose by name, from a folder or a hub id. It applies to the bare base."""
         with _blaming(name):
-            location = Location.find(path, None, [CONFIG_FILE], CONFIG_FILE)
+            location = Location.find(path, None, ["*config.json", "chat_template.*"], CONFIG_FILE)
         adapter = cls.read(name, location)
         adapter.place(checkpoint, model)
         towers = model.vision.tensor_prefixes if model.vision else ()
@@ -74,6 +74,7 @@ class Adapter:
             config, path = LoraConfig.read(read_json(location.folder / CONFIG_FILE)), _fetch_weights(location)
             versions = FileVersions([path])
             contents, digest = sort_tensors(read_header(path), config), _digest(location.folder)
+            _check_finite(path, contents)
             versions.check(path)
         return cls(name, location, digest, config, contents, versions)
 
@@ -123,6 +124,17 @@ def _digest(folder: Path) -> str:
         digest = hashlib.file_digest(file, "sha256")
     digest.update(json.dumps(read_json(folder / CONFIG_FILE), sort_keys=True).encode())
     return digest.hexdigest()
+
+
+def _check_finite(path: Path, contents: Contents) -> None:
+    """By the exponent's bits in each value's highest byte, so values from 1.7e38 on count as infinite too."""
+    with path.open("rb") as file:
+        for tensor in (half for pair in contents.pairs.values() for half in (pair.a, pair.b)):
+            size, exponent = 4 if tensor.dtype == "F32" else 2, 0x7C if tensor.dtype == "F16" else 0x7F
+            file.seek(tensor.span.start)
+            highest = file.read(len(tensor.span))[size - 1 :: size]
+            if any(byte in highest for byte in range(256) if byte & exponent == exponent):
+                raise VlmeshError(f"tensor {tensor.name} holds values that are no numbers; did its training diverge?")
 
 
 def _fetch_weights(location: Location) -> Path:

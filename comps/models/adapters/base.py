@@ -1,24 +1,38 @@
 """Finds the model that an adapter was trained on."""
 
 import contextlib
+import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ...common.errors import VlmeshError
 from ..files.location import Location
-from . import Adapter, holds_adapter
+from . import WEIGHTS_FILE, Adapter, holds_adapter
 from .config import CONFIG_FILE
+
+_PACKED_BY_UNSLOTH = re.compile(r"(unsloth/.+?)(-unsloth)?-bnb-4bit")
+
+
+def _base_name(adapter: Adapter) -> str:
+    """A relative path starts at the working directory, as in peft, or else at the adapter's own folder."""
+    name, folder = adapter.config.base_model_name_or_path, adapter.location.folder
+    is_beside = name and not Path(name).expanduser().exists() and (folder / name).exists()
+    return str((folder / name).resolve()) if is_beside else name
+
+
+def names_another_base(adapter: Adapter) -> bool:
+    """Than its own folder or repository."""
+    name, own = _base_name(adapter), adapter.location
+    return name not in ("", own.name) and Path(name).expanduser().resolve() != own.folder.resolve()
 
 
 def find_base(adapter: Adapter, revision: str | None, find: Callable[[str, str | None], Location]) -> Location:
-    """A relative path starts at the working directory, as in peft, or else at the adapter's own folder."""
-    name, folder = adapter.config.base_model_name_or_path, adapter.location.folder
-    if not name:
+    if not (name := _base_name(adapter)):
         raise VlmeshError(f"{adapter.name} is an adapter that names no base model. {_advice(adapter)}")
-    if not Path(name).expanduser().exists() and (folder / name).exists():
-        name = str((folder / name).resolve())
+    # Unsloth wrote its own name there, which is no revision.
+    revision = revision or (None if adapter.config.revision == "unsloth" else adapter.config.revision)
     with blaming_base(adapter, name):
-        base = find(name, revision or adapter.config.revision)
+        base = find(name, revision)
         if holds_adapter(base):
             raise VlmeshError("it holds an adapter itself, and adapters are not stacked")
     return base
@@ -35,7 +49,10 @@ def blaming_base(adapter: Adapter, base: str) -> Iterator[None]:
 
 
 def _advice(adapter: Adapter) -> str:
+    own, packed = adapter.location, _PACKED_BY_UNSLOTH.fullmatch(adapter.config.base_model_name_or_path)
+    original = f" such as {packed[1]}" if packed else ""
+    merged = ". If the weights beside it have it merged, serve a copy without the adapter's files"
     return (
-        f"To choose its base, set base_model_name_or_path in its {CONFIG_FILE} to a folder or a hub id, or run "
-        f"`vlmesh serve BASE --enable-lora --lora-modules NAME={adapter.location.name}`"
-    )
+        f"To choose its base, set base_model_name_or_path in its {CONFIG_FILE} to a folder or a hub id{original}, "
+        f"or run `vlmesh serve BASE --enable-lora --lora-modules NAME={own.name}`"
+    ) + merged * any(name != WEIGHTS_FILE for name in own.files(".safetensors"))

@@ -39,6 +39,7 @@ _WITHOUT_EFFECT = {
     "fan_in_fan_out",  # says how the base lies in memory; the pairs are stored alike
     "ensure_weight_tying",  # adds tensors for the embedding, which are refused themselves
     *("merge_weights", "lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # of early peft, and of ms-swift
+    *("unsloth_training_method", "unsloth_load_in_4bit"),  # how the base was loaded for training
 }
 _Value = TypeVar("_Value", int, float)
 

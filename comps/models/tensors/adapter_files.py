@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...common.errors import VlmeshError
 from ...common.rpc.tensors import Array
 from ..adapters import Adapter
 from ..adapters.pairs import Pair
@@ -33,12 +32,6 @@ def read_rows(adapter: Adapter, tensor: StoredTensor, rows: range) -> Array:
 
 def read_pair(adapter: Adapter, pair: Pair) -> LowRank:
     """A convolution's kernel is flattened into the inputs."""
-
-    def read(tensor: StoredTensor) -> Array:
-        values = read_rows(adapter, tensor, range(tensor.shape[0])).astype(np.float32)
-        if not np.isfinite(values).all():
-            raise VlmeshError(f"tensor {tensor.name} holds values that are no numbers; did its training diverge?")
-        return values
-
     with adapter.blamed():
-        return LowRank(read(pair.a), read(pair.b) * np.float32(pair.scale))
+        a, b = (read_rows(adapter, half, range(half.shape[0])).astype(np.float32) for half in (pair.a, pair.b))
+    return LowRank(a, b * np.float32(pair.scale))

@@ -2,17 +2,20 @@
 
 import json
 import os
+import re
 import shlex
+import shutil
+import signal
 
 import pytest
 
 from support.adapters import random_adapter
-from vlmesh.cli.commands import join, plan, serve
+from vlmesh.cli.commands import join, plan, serve, stage_with_encoder
 from vlmesh.cli.flags import Parser
 from vlmesh.cli.local.launch import Launcher
 from vlmesh.cli.local.nodes import join_command
 from vlmesh.cli.local.supervisor import Supervisor
-from vlmesh.cli.settings import JoinSettings, PlanSettings, ServeSettings
+from vlmesh.cli.settings import JoinSettings, PairSettings, PlanSettings, ServeSettings
 from vlmesh.common.errors import VlmeshError
 from vlmesh.llm_stage.settings import StageSettings
 from vlmesh.models import open_model
@@ -83,6 +86,33 @@ def test_any_name_reaches_the_stages_of_this_host_and_of_others(tiny_text, monke
 
     Launcher(type("Starter", (), {"start": start})(), checkpoint, settings.model_dump()).start("llm-stage")
     assert StageSettings().lora_modules == AWKWARD
+
+
+def test_they_reach_a_stage_that_shares_its_container_with_the_encoder(tiny_vlm, tmp_path, monkeypatch):
+    def start(_, name, command, variables):
+        monkeypatch.setenv("VLMESH_LORA_MODULES", variables["VLMESH_LORA_MODULES"])
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Supervisor, "start", start)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(stage_with_encoder, "configure_logging", lambda *_: None)
+    modules = {"a": str(random_adapter(tmp_path, tiny_vlm))}
+    stage_with_encoder.run(PairSettings(model=str(tiny_vlm), lora_modules=modules))
+    assert StageSettings().lora_modules == modules
+
+
+def test_serve_names_an_adapter_whose_chat_template_is_not_used(tiny_text, tmp_path, monkeypatch, caplog):
+    def stop(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Supervisor, "__enter__", stop)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(serve, "configure_logging", lambda *_: None)
+    modules = {name: random_adapter(tmp_path / name, tiny_text) for name in ("none", "same", "other")}
+    shutil.copy(tiny_text / "chat_template.jinja", modules["same"])
+    (modules["other"] / "chat_template.jinja").write_text("{{ messages }}")
+    serve.run(ServeSettings(model=str(tiny_text), port=0, lora_modules=modules))
+    assert re.findall(r"adapter (\w+) has another chat template", caplog.text) == ["other"]
 
 
 @pytest.mark.parametrize(("command", "kind"), [(serve, ServeSettings), (join, JoinSettings), (plan, PlanSettings)])

@@ -18,7 +18,7 @@ class OpeaRoutes(Routes):
     async def lvm(self, body: LvmBody) -> Response:
         """Answers a question about images, or about what a retriever found. A stream's events are bytes literals."""
         # An orchestrator may pass on any name, which matters only where there is a choice.
-        request, _ = self._for_model(lvm_request(body), body.model if self._upstream.mesh.adapters else None)
+        request, _ = self._for_model(lvm_request(body), body.model if self._models.may_have_adapters else None)
         return self._answer(request, LvmWriter(body.metadata), body.stream)
 
     async def health_check(self) -> dict[str, str]:

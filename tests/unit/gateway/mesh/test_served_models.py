@@ -42,7 +42,9 @@ def test_adapters_outlast_a_leader_but_not_a_pipeline_without_them():
 
 
 def test_a_name_is_not_called_unknown_before_the_stages_have_joined():
-    assert status_for(told(WAITING), "a") == 503
+    before, after = told(WAITING), told(WAITING | {"members": [{"role": "ROLE_LLM_STAGE"}]})
+    assert (status_for(before, "a"), before.may_have_adapters) == (503, True)
+    assert (status_for(after, "a"), after.may_have_adapters) == (404, False)
 
 
 def test_a_name_of_both_the_model_and_an_adapter_gets_neither():

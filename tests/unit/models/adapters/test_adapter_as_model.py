@@ -89,14 +89,44 @@ def test_a_missing_base_is_named_with_the_ways_out(folder, hub, base, cause):
         open_model(str(folder))
 
 
-def test_weights_beside_it_are_its_base_and_a_config_alone_is_not(folder, tiny_text):
+@pytest.mark.parametrize("named", ["its original", "itself", None, "/gone", "org/gone"])
+def test_weights_beside_it_are_its_base_and_a_config_alone_is_not(folder, tiny_text, hub, caplog, named):
     (folder / "config.json").write_text('{"model_type": "unknown"}')
     assert open_model(str(folder))[0].folder == tiny_text
     shutil.copytree(tiny_text, folder, dirs_exist_ok=True)
-    tiny.edit_config(folder, CONFIG, base_model_name_or_path="/gone")
+    paths = {"its original": str(tiny_text), "itself": f"../{folder.name}"}
+    tiny.edit_config(folder, CONFIG, base_model_name_or_path=paths.get(named, named))
     checkpoint, model = open_model(str(folder))
     assert (checkpoint.folder, checkpoint.adapter.path) == (folder, folder / WEIGHTS)
+    assert ("merged already" in caplog.text) == ("gone" in str(named))
     StageWeights(checkpoint, model, range(4))
+
+
+@pytest.mark.parametrize("named", ["a folder", "org/base"])
+def test_it_is_not_applied_to_weights_beside_it_that_have_it_merged(folder, tmp_path, tiny_text, hub, named):
+    hub.add("org/base", tiny_text)
+    tiny.edit_config(folder, CONFIG, base_model_name_or_path=named if "/" in named else str(tiny_text))
+    both = shutil.copytree(folder, merged_copy(tmp_path / "both", tiny_text, folder), dirs_exist_ok=True)
+    hub.add("org/both", both)
+    for name in (str(both), "org/both"):
+        checkpoint = Checkpoint.open(name)
+        assert checkpoint.fetch(SINGLE_FILE).read_bytes() == (tiny_text / SINGLE_FILE).read_bytes()
+        assert Checkpoint.open(name, checkpoint.revision).revision == checkpoint.revision
+
+
+def test_as_unsloth_saves_it(folder, tmp_path, tiny_text, hub):
+    packed = shutil.copytree(tiny_text, tmp_path / "packed")
+    tiny.edit_config(packed, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
+    hub.add(name := "unsloth/tiny-unsloth-bnb-4bit", packed)
+    commit = hub.add("unsloth/tiny", tiny_text)
+    tiny.edit_config(folder, CONFIG, base_model_name_or_path=name, revision="unsloth", unsloth_training_method="qlora")
+    with pytest.raises(VlmeshError, match=f"is an adapter for {name}: .*bitsandbytes.*such as unsloth/tiny, .*`$"):
+        open_model(str(folder))
+    shutil.copytree(tiny_text, folder, dirs_exist_ok=True)
+    with pytest.raises(VlmeshError, match=r"bitsandbytes.*have it merged, serve a copy"):
+        open_model(str(folder))
+    tiny.edit_config(folder, CONFIG, base_model_name_or_path="unsloth/tiny")
+    assert open_model(str(folder))[0].bare.revision == commit
 
 
 def test_from_the_hub_both_commits_are_pinned_and_shards_come_from_the_base(folder, tmp_path, tiny_text, hub):
@@ -231,13 +261,6 @@ def test_on_a_quantised_base_the_pairs_are_added_to_the_stored_values(tmp_path, 
         results.append((logits[9], load_tower(checkpoint, model.vision, "float32", 1).encode(tiles)[0]))
     for ours, theirs in zip(*results, strict=True):
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
-
-
-def test_a_base_that_is_refused_is_named_as_the_adapters(tmp_path, tiny_text):
-    folder = random_adapter(tmp_path / "adapter", base := shutil.copytree(tiny_text, tmp_path / "base-bnb-4bit"))
-    tiny.edit_config(base, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
-    with pytest.raises(VlmeshError, match=f"is an adapter for {base}: .*bitsandbytes.*base_model_name_or_path"):
-        open_model(str(folder))
 
 
 @pytest.mark.slow

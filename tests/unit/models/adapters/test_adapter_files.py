@@ -140,13 +140,17 @@ def test_a_broken_file_is_named(folder, load, damage, cause):
             attempt(str(folder))
 
 
-def test_a_stage_reads_only_its_own_pairs_and_refuses_those_that_are_no_numbers(folder, share):
-    edit_adapter(folder, lambda tensors: tensors[f"{LAST}.lora_B.weight"].put(5, np.inf))
-    first = share(folder, range(3))
-    assert "layers.3.up.weight" not in first
-    assert np.isfinite(first.read("layers.2.up.weight").b).all()
-    with pytest.raises(VlmeshError, match=f"sql: tensor {LAST}.lora_B.weight holds values that are no numbers"):
-        share(folder, range(3, 4)).read("layers.3.up.weight")
+@pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
+def test_values_that_are_no_numbers_are_refused_as_it_is_opened(folder, load, dtype):
+    def with_value(value):
+        values = ZEROS.astype(dtype)
+        values.put(-1, value)
+        return edit_adapter(folder, lambda tensors: tensors.update({f"{LAST}.lora_A.weight": values}))
+
+    load(with_value(-65504))
+    for value in (np.inf, -np.inf, np.nan, -np.nan):
+        with pytest.raises(VlmeshError, match=f"sql: tensor {LAST}.lora_A.weight holds values that are no numbers"):
+            load(with_value(value))
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
