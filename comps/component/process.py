@@ -43,11 +43,9 @@ def serve(role: Literal["tokenizer", "vision-encoder"], load: Callable[["Checkpo
     code, add_servicer = _ROLES[role]
 
     async def main(settings: ComponentSettings) -> None:
-        from ..models.checkpoint import Checkpoint  # a gateway imports this package too, and opens no model
-
         endpoint = Endpoint(code, settings)
         settings = await with_mesh_commit(settings, settings.scheduler)
-        checkpoint = await asyncio.to_thread(Checkpoint.open, settings.model, settings.revision)
+        checkpoint = await asyncio.to_thread(_open_checkpoint, role, settings)
         endpoint.member.model_revision = checkpoint.revision
         add_servicer(await asyncio.to_thread(load, checkpoint), endpoint.server)
         await serve_calls(endpoint, settings.scheduler, settings.drain_timeout)
@@ -57,6 +55,18 @@ def serve(role: Literal["tokenizer", "vision-encoder"], load: Callable[["Checkpo
         run_service(role, settings, lambda: main(settings))
 
     run_to_the_end(run)
+
+
+def _open_checkpoint(role: str, settings: ComponentSettings) -> "Checkpoint":
+    from ..models import read_model  # a gateway imports this package too, and opens no model
+    from ..models.adapters.config import MERGE_IT
+    from ..models.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint.open(settings.model, settings.revision)
+    vision = read_model(checkpoint).vision if checkpoint.adapter and role == "vision-encoder" else None
+    if vision and vision.is_adapted:
+        raise VlmeshError(f"{checkpoint.name} adapts the vision tower, and this encoder gets only its base. {MERGE_IT}")
+    return checkpoint
 
 
 def _read_variables() -> ComponentSettings:

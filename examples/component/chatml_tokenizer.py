@@ -169,7 +169,7 @@ def main(role=ChatMl):
     host = setting("VLMESH_HOST", "127.0.0.1")
     # A pool will do, since a tokenizer's calls never wait. An encoder's do, and each would hold a thread.
     server = grpc.server(ThreadPoolExecutor(8), interceptors=[TokenCheck()], options=SERVER_OPTIONS)
-    tokenizer_pb2_grpc.add_TokenizerServicer_to_server(role(str(checkpoint.folder / "tokenizer.json")), server)
+    tokenizer_pb2_grpc.add_TokenizerServicer_to_server(role(str(checkpoint.path("tokenizer.json"))), server)
     health_pb2_grpc.add_HealthServicer_to_server(health.HealthServicer(), server)
     port = server.add_insecure_port(join(host, setting("VLMESH_PORT", "0")))
     server.start()

@@ -18,6 +18,8 @@ from vlmesh import kernels
 from vlmesh.cli.local.nodes import join_command
 from vlmesh.cli.settings import ServeSettings
 from vlmesh.common.errors import VlmeshError
+from vlmesh.common.settings import ComponentSettings
+from vlmesh.component.process import _open_checkpoint
 from vlmesh.llm_stage.weights import StageWeights
 from vlmesh.models import open_model
 from vlmesh.models.adapters import Adapter
@@ -191,6 +193,14 @@ def test_a_named_adapter_may_have_a_frozen_tower_but_not_a_trained_one(tmp_path,
     edit_adapter(tower, lambda tensors: tensors[f"base_model.model.{FC1}.lora_B.weight"].fill(0))
     Adapter.open("ocr", str(tower), *open_model(str(text)))
     assert not open_model(str(tower))[1].vision.is_adapted
+
+
+def test_an_encoder_of_anothers_making_is_refused_a_trained_tower(tmp_path, tiny_vlm):
+    tower, text = write_adapter(tmp_path / "tower", tiny_vlm, TOWER), random_adapter(tmp_path / "text", tiny_vlm)
+    for role, folder in ("vision-encoder", text), ("tokenizer", tower):
+        assert _open_checkpoint(role, ComponentSettings(model=str(folder))).adapter
+    with pytest.raises(VlmeshError, match="adapts the vision tower"):
+        _open_checkpoint("vision-encoder", ComponentSettings(model=str(tower)))
 
 
 @pytest.mark.parametrize(
