@@ -68,10 +68,14 @@ class Checkpoint:
         return own._base_of(adapter, base_revision).with_adapter(adapter)
 
     def _base_of(self, adapter: Adapter, revision: str | None) -> "Checkpoint":
-        """Of the adapter in this folder. Weights beside one often have it merged, so the base that it names wins."""
+        """Of the adapter in this folder. Weights beside one often have it merged, so the base that it names wins.
+
+        A merge writes floats, so quantised weights were put there to be its base.
+        """
         if not self._has_weights:
             return self._at(find_base(adapter, revision, _find))
-        if revision == self.revision or not names_another_base(adapter):
+        is_quantised = self.json("config.json").get("quantization_config")
+        if revision == self.revision or is_quantised or not names_another_base(adapter):
             return self
         try:
             named = self._at(find_base(adapter, revision, _find))

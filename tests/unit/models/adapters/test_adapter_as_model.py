@@ -116,6 +116,13 @@ def test_it_is_not_applied_to_weights_beside_it_that_have_it_merged(folder, tmp_
         assert Checkpoint.open(name, checkpoint.revision).revision == checkpoint.revision
 
 
+def test_quantised_weights_beside_it_are_its_base(folder, tmp_path, tiny_text):
+    both = shutil.copytree(folder, quantised_copy(tiny_text, tmp_path / "both", "awq", 32), dirs_exist_ok=True)
+    checkpoint, model = open_model(str(both))
+    assert checkpoint.adapter.config.base_model_name_or_path == str(tiny_text)
+    assert (checkpoint.folder, model.quant_method) == (both, "awq")
+
+
 def test_as_unsloth_saves_it(folder, tmp_path, tiny_text, hub):
     packed = shutil.copytree(tiny_text, tmp_path / "packed")
     tiny.edit_config(packed, quantization_config={"quant_method": "bitsandbytes", "load_in_4bit": True})
