@@ -49,10 +49,10 @@ class Importance:
         if name in _NEURONS:
             # A neuron with large weights gives the massive activations on which attention sinks rest.
             sizes = np.prod([each.rows for each in squares(*_NEURONS[name])], axis=0)
-            return (1 + (sizes / _USUAL_NEURON) ** 2) / self._squares(module, expert).columns
+            return np.asarray((1 + (sizes / _USUAL_NEURON) ** 2) / self._squares(module, expert).columns)
         if name in _CARRIERS and (carrier := squares(_CARRIERS[name])):
             # Training shrinks the weights of a large input, which would drown the others.
-            return 1 + 2 / carrier[0].columns ** 2
+            return np.asarray(1 + 2 / carrier[0].columns ** 2)
         return np.ones(self._weights.shape(f"{module}.weight")[-1], np.float32)
 
     def column_scales(self, modules: Sequence[str], expert: int | None = None) -> Array:

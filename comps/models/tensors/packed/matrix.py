@@ -100,7 +100,7 @@ class PackedMatrix:
         _require(groups.min() >= 0 and groups.max() < count, grid, f"names a group outside 0 to {count - 1}")
         is_even = np.array_equal(np.bincount(groups), np.bincount(plain))
         _require(is_even, grid, f"does not form groups of {self.scheme.block[1] or width}")
-        return groups
+        return np.asarray(groups)
 
     def _zeros(self, expert: int, rows: range) -> Array | None:
         if (grid := self.layout.zeros) is None:

@@ -140,7 +140,7 @@ def test_the_slices_of_the_ranks_make_up_the_whole(layout, tmp_path, monkeypatch
     checkpoint, model = open_model(str(LAYOUTS[layout](tmp_path)))
     spec, layers = model.decoder, range(4)
     whole = {name: StageWeights(checkpoint, model, layers).read(name) for name, _ in spec.tensors(layers)}
-    monkeypatch.setattr(tensor_files, "_BLOCK_BYTES", 5000)
+    monkeypatch.setattr(tensor_files, "BLOCK_BYTES", 5000)
     assert spec.tensor_parallel_sizes() == [1, 2, spec.num_heads]
     for size in spec.tensor_parallel_sizes():
         ranks = [StageWeights(checkpoint, model, layers, rank, size) for rank in range(size)]
