@@ -16,6 +16,7 @@ from transformers.models.mllama.image_processing_pil_mllama import get_optimal_t
 from support import mllama, tiny
 from support.adapters import merged_copy, random_adapter
 from support.pictures import noise, user
+from support.quantised import quantised_copy
 from support.stages import BLOCK, Stages, largest_error
 from vlmesh.common.errors import BadInputError, VlmeshError
 from vlmesh.llm_stage.sampling.logits import HostLogits
@@ -147,6 +148,18 @@ def test_images_reach_a_cross_layer_on_the_second_stage(tmp_path):
 def test_cross_layers_on_a_device_and_offloaded(folder, chats, device, num_offloaded):
     stages = Stages(folder, ["torch"], [5], devices=(device,), num_offloaded_layers=num_offloaded)
     assert error(stages, chats, 7) < 1e-4
+
+
+def test_quantised_cross_layers_equal_their_dequantised_twin(folder, tmp_path):
+    packed = quantised_copy(folder, tmp_path / "packed", "awq", 16, exact=tmp_path / "exact")
+    chat = Chat(folder, mllama.MetaReference(tmp_path / "exact"), CHATS["apart"])
+    assert error(Stages(packed, ["torch"] * 2, [2, 3]), {"apart": chat}, 7) < 1e-4
+
+
+def test_rounding_to_int8_costs_about_as_much_as_a_checkpoint_in_8_bits(folder, chats, tmp_path):
+    stored = error(Stages(quantised_copy(folder, tmp_path / "packed", "w8a16"), ["torch"], [5]), chats, 7)
+    ours = error(Stages(folder, ["torch"], [5], quantization="int8"), chats, 7)
+    assert stored / 2 < ours < 2 * stored
 
 
 def test_an_adapter_applies_to_the_rows_that_see_images(folder, chats, tmp_path):
