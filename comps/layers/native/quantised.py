@@ -25,7 +25,7 @@ def coding_of(samples: Iterable[QuantisedMatrix]) -> Coding:
     for sample in samples:
         digest.update(sample.groups.tobytes())
         sizes.append(np.bincount(sample.groups))
-        is_shuffled |= bool((sample.groups[1:] < sample.groups[:-1]).any())
+        is_shuffled |= sample.is_shuffled
     bits = BITS[sample.code]
     unit = constants.GROUP if len(sizes[0]) == 1 else 4 * bits
     width = -(-int(max(each.max() for each in sizes)) // unit) * unit

@@ -56,7 +56,7 @@ class ExpertSlices:
     def read_quantised(self, files: TensorFiles, number: int, rows: range) -> QuantisedMatrix:
         packed = self._packed(files, number)
         matrix = packed.read(rows, self.columns, 0 if EACH_EXPERT in self.stored else number)
-        if packed.layout.groups and not packed.scheme.act_order and matrix.order is not None:  # `samples` relies on it
+        if packed.layout.groups and not packed.scheme.act_order and matrix.is_shuffled:  # `samples` relies on it
             raise VlmeshError(f"tensor {packed.layout.groups.name} has act-order, but the settings say that none has")
         return matrix
 

@@ -60,15 +60,9 @@ class QuantisedMatrix:
         return self.codes.shape
 
     @property
-    def order(self) -> Array | None:
-        """The columns, sorted by their groups. None if they are so already."""
-        return np.argsort(self.groups, kind="stable") if (np.diff(self.groups) < 0).any() else None
-
-    @property
-    def group_size(self) -> int | None:
-        """Of the groups in that order, if all are equal but a shorter last one."""
-        sizes = np.bincount(self.groups)
-        return int(sizes[0]) if (sizes[:-1] == sizes[0]).all() and sizes[-1] <= sizes[0] else None
+    def is_shuffled(self) -> bool:
+        """Whether the columns do not follow their groups, as with act-order."""
+        return bool((self.groups[1:] < self.groups[:-1]).any())
 
     def rows(self, rows: Array | slice) -> "QuantisedMatrix":
         zeros, factors = (None if part is None else part[rows] for part in (self.zeros, self.factors))
@@ -87,7 +81,7 @@ class QuantisedMatrix:
         if self.factors is not None:
             scales *= self.factors[:, None]
         weights = np.empty(self.shape, np.float32)
-        sizes = None if self.order is not None else np.bincount(self.groups)
+        sizes = None if self.is_shuffled else np.bincount(self.groups)
 
         def spread(values: Array) -> Array:
             return values.take(self.groups, 1) if sizes is None else values.repeat(sizes, 1)

@@ -34,7 +34,7 @@ def test_each_rank_reads_its_part_of_each_format(dense, tmp_path, kind):
     assert len(quantised) == 13 and "head.weight" in quantised and "layers.0.k.weight" not in quantised
     matrix, form = weights_of(tmp_path / "q").read_quantised("layers.1.down.weight", range(1)), FORMATS[kind]
     assert (matrix.code, matrix.scales.dtype) == (form.code, form.scale_type)
-    assert (matrix.zeros is None, matrix.order is not None) == (form.symmetric, form.act_order)
+    assert (matrix.zeros is None, matrix.is_shuffled) == (form.symmetric, form.act_order)
 
 
 @pytest.mark.parametrize("kind", ["awq", "gptq-act-order", "fp8-block", "nvfp4"])
